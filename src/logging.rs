@@ -13,6 +13,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use millrace_shards::AUDIT_TARGET;
 use tracing::level_filters::LevelFilter;
 use tracing::{Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
@@ -69,18 +70,20 @@ pub fn set_level(config: &Config) {
     tracing::callsite::rebuild_interest_cache();
 }
 
-/// Lets libraries through only from `warn` up. Unlike `tracing`'s own reloading, it takes no lock.
+/// Lets libraries through only from `warn` up, and the audit log always. Unlike `tracing`'s own
+/// reloading, it takes no lock.
 struct ByLevel;
 
 impl<S: Subscriber> Layer<S> for ByLevel {
     fn enabled(&self, event: &Metadata<'_>, _: Context<'_, S>) -> bool {
         let level = *event.level();
-        level <= LEVELS[LEVEL.load(Relaxed)].1
-            && (level <= Level::WARN || event.target().starts_with("millrace"))
+        event.target() == AUDIT_TARGET
+            || (level <= LEVELS[LEVEL.load(Relaxed)].1
+                && (level <= Level::WARN || event.target().starts_with("millrace")))
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(LEVELS[LEVEL.load(Relaxed)].1)
+        Some(LEVELS[LEVEL.load(Relaxed)].1.max(LevelFilter::INFO))
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use async_io::block_on;
 use bytes::Bytes;
+use millrace_model::acl::Acl;
 use millrace_model::queue::QueueDescription;
 use millrace_model::quota::{QuotaEntity, QuotaKey};
 use millrace_model::timer::{HalfHandle, TimerHandle};
@@ -11,6 +12,7 @@ use millrace_wire::v2::extension::{
     HalfDescription as Half, QuotaDescription, TransactionDescription, UserDescription as User,
 };
 
+use crate::api::AclFilter;
 use crate::cluster::{Cluster, ClusterChange};
 use crate::config::Config;
 use crate::consumer::{ConsumerConfig, Start};
@@ -143,6 +145,9 @@ blocking! { Client:
     fn set_user_token(&Self, name: &str, token: &str) -> ();
     fn remove_user(&Self, name: &str) -> ();
     fn list_users(&Self) -> Vec<User>;
+    fn add_acls(&Self, acls: &[Acl]) -> ();
+    fn remove_acls(&Self, acls: &[Acl]) -> usize;
+    fn list_acls(&Self, filter: &AclFilter) -> Vec<Acl>;
     fn register_subscriber(&Self, topic: &str, start: Start, handler: impl FnMut(ConsumedRecord) + Send + 'static) -> Subscriber;
     fn set_quotas(&Self, entity: &QuotaEntity, rates: &[(QuotaKey, &str)]) -> ();
     fn remove_quotas(&Self, entity: &QuotaEntity, keys: &[QuotaKey]) -> ();

@@ -51,6 +51,7 @@ mod topics;
 mod transaction;
 mod users;
 
+pub use api::AclFilter;
 pub use api::client::Client;
 pub use backup::Backup;
 pub use bytes::Bytes;
@@ -65,6 +66,7 @@ pub use group::consumer::GroupConsumer;
 pub use group::membership::GroupConfig;
 pub use half::{Check, HalfConfig};
 pub use millrace_model::Outcome;
+pub use millrace_model::acl::{Acl, AclOperation, Effect, Hosts, ResourceType};
 pub use millrace_model::compression::Codec;
 pub use millrace_model::find::{HeldMatch, Standing};
 pub use millrace_model::queue::{QueueCounts, QueueDescription, dead_letter};

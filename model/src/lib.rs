@@ -3,6 +3,7 @@
 //! It does no I/O and imports no other Millrace crate. Decoders borrow from their input and never
 //! panic on it. Encoders append to a buffer that the caller owns.
 
+pub mod acl;
 pub mod batch;
 pub mod binary;
 pub mod compression;
@@ -11,7 +12,6 @@ pub mod find;
 mod ids;
 mod offset;
 mod outcome;
-mod permission;
 pub mod queue;
 pub mod quota;
 pub mod receipt;
@@ -25,4 +25,3 @@ pub use ids::{
 };
 pub use offset::Offset;
 pub use outcome::Outcome;
-pub use permission::Permission;

@@ -18,6 +18,7 @@ mod store;
 mod topic_series;
 
 pub use handle::Handle;
+pub use millrace_broker::api::AUDIT_TARGET;
 pub use millrace_broker::api::STAGES;
 pub use millrace_broker::backup_format::{Contents as BackupContents, FormatError as BackupError};
 pub use millrace_broker::{Health, StartError};

@@ -6,7 +6,7 @@ use clap::CommandFactory;
 
 use super::output::{self, Outcome};
 use super::{
-    backup, bench, cluster, config, consume, consume_group, find, group, log, produce, queue,
+    acl, backup, bench, cluster, config, consume, consume_group, find, group, log, produce, queue,
     quota, serve, stream, timer, top, topic, tune, txn, user,
 };
 
@@ -50,6 +50,8 @@ pub enum Command {
     Txn(txn::Args),
     /// Add, list, change and remove users
     User(user::Args),
+    /// Say who may do what to which topics, groups and transactional ids
+    Acl(acl::Args),
     /// Set, remove and list the quotas of users and client ids
     Quota(quota::Args),
     /// Show a cluster, change its nodes, or recover it from a minority
@@ -100,6 +102,7 @@ impl Command {
             Self::Group(args) => group::run(args),
             Self::Txn(args) => txn::run(args),
             Self::User(args) => user::run(args),
+            Self::Acl(args) => acl::run(args),
             Self::Quota(args) => quota::run(args),
             Self::Cluster(args) => cluster::run(args),
             Self::Tune(args) => tune::run(args),

@@ -1,5 +1,6 @@
 //! The command line. Each subcommand is a module with an `Args` and a `run`.
 
+mod acl;
 mod backup;
 mod bench;
 mod cluster;

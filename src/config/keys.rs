@@ -117,6 +117,7 @@ pub(crate) const KEYS: &[Key] = keys! { |v|
     "security.users" => security.users = security::users(v)?;
     "logging.level" => log_level = values::choice(v, LEVELS)?;
     "logging.format" => log_format = values::choice(v, FORMATS)?;
+    "logging.audit" => options.has_audit_log = values::boolean(v)?;
     "observability.write_stages" => options.times_writes = values::boolean(v)?;
     "observability.slow_write" => options.slow_write = values::unless("off", v, period)?;
     "observability.max_topics" => options.topic_series_max = values::integer(v, 0..=100_000)?;

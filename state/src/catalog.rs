@@ -10,10 +10,11 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
+use millrace_model::acl::Acl;
 use millrace_model::{LaneId, NodeId, PartitionId, QueueGroupId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use crate::access::{UserEntry, Users};
+use crate::access::{AclChange, Acls, UserEntry, Users};
 use crate::cluster::{COORDINATOR_SLOTS, Cluster, LISTENERS_PROTOCOL, Listener};
 use crate::codec::{self, DecodeError};
 use crate::error::{Error, Operation};
@@ -35,6 +36,8 @@ const RECENT_CHANGES_MAX: usize = 4096;
 pub const TOPIC_OWNER_PROTOCOL: u16 = 3;
 /// The first in which several intents can be pending, and a lane can take one in pieces.
 pub const BATCH_PROTOCOL: u16 = 3;
+/// The first that has ACLs.
+pub const ACL_PROTOCOL: u16 = 3;
 
 /// One entry of the catalog's log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +72,8 @@ pub enum CatalogEntry {
     Listeners(NodeId, Arc<[Listener]>),
     /// Replaces the client quotas of these entities.
     Quotas(Vec<QuotaEntry>),
+    /// Adds and removes ACLs.
+    Acls(AclChange),
 }
 
 /// One topic of a [`CatalogEntry::Intend`].
@@ -94,6 +99,7 @@ impl CatalogEntry {
             Self::Intend(_) | Self::ConfirmMany(_) => BATCH_PROTOCOL,
             Self::Listeners(..) => LISTENERS_PROTOCOL,
             Self::Quotas(_) => quotas::PROTOCOL,
+            Self::Acls(_) => ACL_PROTOCOL,
         }
     }
 
@@ -155,6 +161,7 @@ enum Row {
     DeadLetterOwner(TopicId, Arc<str>),
     Listeners(NodeId, Arc<[Listener]>),
     Quota(QuotaEntry),
+    Acl(Acl),
 }
 
 /// The topics of the latest changes, by their sequences. It is not stored, so copies may differ.
@@ -190,6 +197,7 @@ pub struct Catalog {
     /// The user whose limit each dead-letter topic counts against, if any.
     pub(crate) dead_letter_owners: OrdMap<TopicId, Arc<str>>,
     users: Users,
+    acls: Acls,
     last_backup_ms: Option<i64>,
     quotas: ClientQuotas,
 }
@@ -226,23 +234,30 @@ impl Catalog {
         &self.quotas
     }
 
+    pub fn acls(&self) -> &Acls {
+        &self.acls
+    }
+
     /// The moment that the newest whole backup shows.
     pub fn last_backup_ms(&self) -> Option<i64> {
         self.last_backup_ms
     }
 
-    /// Rises whenever a permission may have been revoked, or a quota has changed.
+    /// Rises whenever a right may have been taken away, or a quota has changed.
     pub fn access_version(&self) -> u64 {
         self.counters.access_version
     }
 
     /// About the memory that it takes.
     pub fn bytes(&self) -> usize {
-        self.topic_bytes + self.settings.bytes + self.queue_groups.bytes
+        self.topic_bytes + self.settings.bytes + self.queue_groups.bytes + self.acls.bytes()
     }
 
     /// About how much more it would take after `entry`.
     pub fn growth(&self, entry: &CatalogEntry) -> usize {
+        if let CatalogEntry::Acls(change) = entry {
+            return change.growth();
+        }
         if let CatalogEntry::QueueGroup(group) = entry {
             let old = self.queue_groups.get(group.id).map_or(0, |old| old.bytes());
             return group.bytes().saturating_sub(old);
@@ -398,6 +413,11 @@ impl Catalog {
             CatalogEntry::Confirm => self.confirm(1),
             CatalogEntry::ConfirmMany(count) => self.confirm(count),
             CatalogEntry::Backup { taken_ms } => self.last_backup_ms = Some(taken_ms),
+            CatalogEntry::Acls(change) => {
+                change.removed.iter().for_each(|acl| self.acls.remove(acl));
+                change.added.into_iter().for_each(|acl| self.acls.add(acl));
+                self.counters.access_version += 1;
+            }
             CatalogEntry::User(entry) => {
                 self.users.apply(entry);
                 self.counters.access_version += 1;
@@ -516,6 +536,7 @@ impl Catalog {
                 .chain(listeners.map(|(node, own)| Row::Listeners(node, own)))
                 .chain([Row::QueueGroupIdMax(self.queue_groups.id_max)])
                 .chain(self.users.into_entries().map(Row::User))
+                .chain(self.acls.into_all().map(Row::Acl))
                 .chain(self.last_backup_ms.map(Row::LastBackup))
                 .chain(self.quotas.into_entries().map(Row::Quota))
                 .chain(groups.map(|(_, group)| Row::QueueGroup(group)))
@@ -535,6 +556,7 @@ impl Catalog {
                 Row::QueueGroup(group) => self.queue_groups.put(group),
                 Row::User(entry) => self.users.apply(entry),
                 Row::Quota(entry) => self.quotas.apply(entry),
+                Row::Acl(acl) => self.acls.add(acl),
                 Row::LastBackup(taken_ms) => self.last_backup_ms = Some(taken_ms),
                 Row::DeadLetterOwner(topic, user) => {
                     drop(self.dead_letter_owners.insert(topic, user))
@@ -566,7 +588,7 @@ impl Catalog {
     }
 
     /// `topic`, then its source if it is a dead-letter topic, and so on.
-    fn source_chain<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = &'a Topic> {
+    pub(crate) fn source_chain<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = &'a Topic> {
         let source = |topic: &&'a Topic| {
             let (name, _) = topic.dead_letters_of.as_ref()?;
             self.topic(name).ok().map(Arc::as_ref)

@@ -44,7 +44,7 @@ pub enum TopicChange {
         instance: Option<TopicId>,
     },
     Delete,
-    /// Adds one rule to the topic's policy, or takes it away.
+    /// Adds one [`Rule`] to the topic's policy, or takes it away.
     Access {
         rule: Rule,
         holds: bool,
@@ -147,6 +147,7 @@ impl Catalog {
         let changes = changes.iter().filter(|it| old.is_none() || **it != shown);
         let changes = Vec::from_iter(changes.cloned());
         definition.given = settings::patch(&definition.given, &changes, old.is_some())?.into();
+        settings::check_access_lists(&definition.given, &changes)?;
         (self.cluster()).check_protocol(kafka::protocol(&definition.given))?;
         self.check_copies(&definition.given, old.map(|old| &*old.given))?;
 

@@ -71,7 +71,7 @@ pub struct Half {
 /// A read of committed records that does not wait.
 pub fn fetch_options(bytes_max: usize) -> FetchOptions {
     FetchOptions {
-        is_for_group: false,
+        group: None,
         bytes_max,
         bytes_min: 1,
         deadline: None,
@@ -181,6 +181,7 @@ impl Client {
             _ => BatchRules::Wire,
         };
         let publish = Publish {
+            transactional_id: None,
             topic: target.topic,
             partition: target.partition,
             records: Records::Sent {

@@ -133,7 +133,7 @@ async fn fetch(caller: &Caller, waits: bool) -> Result<(), Error> {
         deadline: waits.then(|| caller.host().now() + Duration::from_secs(300)),
         past_end_fails: true,
         isolation: Isolation::Committed,
-        is_for_group: false,
+        group: None,
         filter: Default::default(),
     };
     let from = FetchFrom {

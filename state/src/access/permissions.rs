@@ -1,7 +1,63 @@
-//! The set of coarse permissions that a user has.
+//! A user's permissions, each of which is shorthand for ACLs on every name.
 
-use millrace_model::Permission;
+use millrace_model::acl::{Acl, AclOperation, CLUSTER_NAME, EVERY, ResourceType};
 use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Permission {
+    Admin,
+    TopicRead,
+    TopicWrite,
+    Group,
+    Transaction,
+}
+
+impl Permission {
+    /// The name used in configuration and in errors.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Admin => "admin",
+            Self::TopicRead => "topic.read",
+            Self::TopicWrite => "topic.write",
+            Self::Group => "group",
+            Self::Transaction => "transaction",
+        }
+    }
+
+    /// What it allows, on every resource of a type.
+    pub(super) fn allows(self) -> (ResourceType, &'static [AclOperation]) {
+        use AclOperation::{All, DescribeConfigs, Read, Write};
+        match self {
+            Self::Admin => (ResourceType::Cluster, &[All]),
+            Self::TopicRead => (ResourceType::Topic, &[Read, DescribeConfigs]),
+            Self::TopicWrite => (ResourceType::Topic, &[Write, DescribeConfigs]),
+            Self::Group => (ResourceType::Group, &[Read]),
+            Self::Transaction => (ResourceType::TransactionalId, &[Write]),
+        }
+    }
+
+    /// The ACLs that it stands for.
+    pub fn acls(self, user: &str) -> impl Iterator<Item = Acl> {
+        let (resource, operations) = self.allows();
+        let name = match resource {
+            ResourceType::Cluster => CLUSTER_NAME,
+            _ => EVERY,
+        };
+        (operations.iter()).map(move |operation| Acl::allow(user, *operation, resource, name))
+    }
+
+    /// The one that includes an operation, as Wire v2's refusals name it.
+    pub fn including(resource: ResourceType, operation: AclOperation) -> Self {
+        use AclOperation::{Describe, DescribeConfigs, IdempotentWrite, Read, Write};
+        match (resource, operation) {
+            (ResourceType::Topic, Read | Describe | DescribeConfigs) => Self::TopicRead,
+            (ResourceType::Topic, Write) | (_, IdempotentWrite) => Self::TopicWrite,
+            (ResourceType::Group, Read | Describe) => Self::Group,
+            (ResourceType::TransactionalId, _) => Self::Transaction,
+            _ => Self::Admin,
+        }
+    }
+}
 
 /// Each one's position is its stored bit, so new ones go at the end.
 const GRANTABLE: [Permission; 5] = [
@@ -12,7 +68,7 @@ const GRANTABLE: [Permission; 5] = [
     Permission::Transaction,
 ];
 
-/// A set of the permissions that can be granted.
+/// A set of permissions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Permissions(u32);
 
@@ -39,14 +95,8 @@ impl Permissions {
         Ok(set)
     }
 
-    /// Whether a user with this set meets `need`.
     pub fn meets(self, need: Permission) -> bool {
-        use Permission::{Admin, Login, TopicRead, TopicUse, TopicWrite};
-        match need {
-            Login => true,
-            TopicUse => self.0 & (bit(Admin) | bit(TopicRead) | bit(TopicWrite)) != 0,
-            _ => self.0 & bit(need) != 0,
-        }
+        self.0 & bit(need) != 0
     }
 
     /// The set with or without `permission`.

@@ -5,7 +5,7 @@ use crate::catalog::CatalogEntry;
 use crate::cluster::Cluster;
 use crate::{Catalog, Error, NodeId, Operation};
 
-fn user(name: &str, permissions: &str) -> Arc<User> {
+pub(super) fn user(name: &str, permissions: &str) -> Arc<User> {
     let keys = ScramKeys {
         stored: b"stored key".into(),
         server: b"server key".into(),
@@ -27,7 +27,12 @@ fn user(name: &str, permissions: &str) -> Arc<User> {
     })
 }
 
-fn define(catalog: &mut Catalog, name: &str, source: Option<&str>, readers: Option<&str>) {
+pub(super) fn define(
+    catalog: &mut Catalog,
+    name: &str,
+    source: Option<&str>,
+    readers: Option<&str>,
+) {
     let mut definition = catalog.new_definition(name);
     definition.dead_letters_of = source.map(|source| (source.into(), "group".into()));
     if let Some(readers) = readers {

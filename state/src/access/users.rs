@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use millrace_model::{NodeId, Permission};
+use millrace_model::NodeId;
 use serde::{Deserialize, Serialize};
 
-use super::permissions::Permissions;
+use super::permissions::{Permission, Permissions};
 use super::secret::{CREDENTIALS_PROTOCOL, Credential, Hash, Secret};
 use crate::error::{AccessError, Error, Operation};
 

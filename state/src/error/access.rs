@@ -1,8 +1,9 @@
 //! Errors of logins, permissions and changes to users.
 
-use std::borrow::Cow;
 use std::fmt;
+use std::sync::Arc;
 
+use millrace_model::acl::{AclOperation, ResourceType};
 use serde::{Deserialize, Serialize};
 
 /// What a caller wants to do with a topic's records.
@@ -10,6 +11,15 @@ use serde::{Deserialize, Serialize};
 pub enum Operation {
     Read,
     Write,
+}
+
+impl From<Operation> for AclOperation {
+    fn from(operation: Operation) -> Self {
+        match operation {
+            Operation::Read => Self::Read,
+            Operation::Write => Self::Write,
+        }
+    }
 }
 
 impl fmt::Display for Operation {
@@ -26,8 +36,13 @@ impl fmt::Display for Operation {
 pub enum AccessError {
     #[error("this broker has users; give a name and its token")]
     LoginRequired,
-    #[error("the user lacks the permission {permission}")]
-    Lacks { permission: Cow<'static, str> },
+    /// Without a name, it holds for every resource of the type.
+    #[error("the user may not {operation} {}", describe(*resource, name.as_deref()))]
+    NotAllowed {
+        resource: ResourceType,
+        operation: AclOperation,
+        name: Option<Arc<str>>,
+    },
     #[error("a user's name is 1 to 128 of A-Z a-z 0-9 . _ - @ + /, and is not `default`")]
     InvalidName,
     #[error("the user exists already")]
@@ -40,4 +55,18 @@ pub enum AccessError {
     NoAdmin,
     #[error("the user has no credential for that mechanism")]
     CredentialNotFound,
+    #[error("this broker has no users, and so no ACLs; add an administrator first")]
+    NoUsers,
+    #[error("invalid ACL: {reason}")]
+    InvalidAcl { reason: Arc<str> },
+    #[error("another user's producer holds the transactional id")]
+    OthersTransaction,
+}
+
+fn describe(resource: ResourceType, name: Option<&str>) -> String {
+    match name {
+        _ if resource == ResourceType::Cluster => "the cluster".into(),
+        Some(name) => format!("the {resource} {name:?}"),
+        None => format!("any {resource}"),
+    }
 }

@@ -9,7 +9,7 @@ mod policy;
 mod values;
 
 pub use parse::{VALUE_BYTES_MAX, patch, rate};
-pub(crate) use policy::{ANY_USER, list_name};
+pub(crate) use policy::{ANY_USER, check_access_lists, list_name};
 pub use values::{
     AuthPolicy, CleanupPolicy, Compaction, Compression, Durability, Given, NAMES, Partitioner,
     Retention, Rules, Settings, TimeBounds,

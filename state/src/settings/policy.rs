@@ -1,7 +1,8 @@
 //! A topic's access policy: the settings `auth_policy`, `read_acl` and `write_acl`.
 
+use super::Given;
 use super::values::{AuthPolicy, Settings, invalid};
-use crate::access::Rule;
+use crate::access::{Rule, check_user_name};
 use crate::error::{Error, Operation};
 
 /// On an access list, any authenticated caller.
@@ -12,6 +13,31 @@ pub(crate) fn list_name(operation: Operation) -> &'static str {
         Operation::Read => "read_acl",
         Operation::Write => "write_acl",
     }
+}
+
+/// Refuses a list among `changes` that would not do what it seems to. `given` includes them.
+pub(crate) fn check_access_lists(given: &Given, changes: &[(String, String)]) -> Result<(), Error> {
+    for operation in [Operation::Read, Operation::Write] {
+        let setting = list_name(operation);
+        if !changes.iter().any(|(name, _)| name == setting) {
+            continue;
+        }
+        let settings = Settings::from_given(given)?;
+        let names = settings.list(operation);
+        if !names.is_empty() && settings.auth_policy != AuthPolicy::Acl {
+            return Err(invalid(
+                setting,
+                "it holds only with auth_policy=acl".into(),
+            ));
+        }
+        if (names.iter()).any(|name| name != ANY_USER && check_user_name(name).is_err()) {
+            return Err(invalid(
+                setting,
+                "it lists whole names of users, or * for all".into(),
+            ));
+        }
+    }
+    Ok(())
 }
 
 impl Settings {
@@ -34,7 +60,7 @@ impl Settings {
     }
 
     /// The rules that are in force.
-    pub fn access_rules(&self) -> Vec<Rule> {
+    fn access_rules(&self) -> Vec<Rule> {
         let listed = |operation| {
             (self.list(operation).iter()).map(move |name| Rule::Allow(operation, name.clone()))
         };

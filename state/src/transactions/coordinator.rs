@@ -9,6 +9,7 @@ use imbl::{OrdMap, OrdSet};
 use millrace_model::ProducerId;
 use serde::{Deserialize, Serialize};
 
+use super::owner::{belongs_to, new_producer};
 use super::types::{PARTICIPANTS_MAX, Participant, Transactor, WriteCounts, check_id, check_limit};
 use crate::error::{Error, TxnError};
 use crate::footprint::{Footprint, Kind, map_row_bytes, shared_bytes};
@@ -214,13 +215,14 @@ impl Coordinator {
         Ok(transaction)
     }
 
-    /// If these steps leave a transaction ending, complete it and plan again.
-    pub fn plan_init(&self, id: &str, init: Init, random: u64) -> Steps {
+    /// If these steps leave a transaction ending, complete it and plan again. The new epoch
+    /// belongs to `user`, or with `None` to nobody.
+    pub fn plan_init(&self, id: &str, init: Init, user: Option<&str>, random: u64) -> Steps {
         check_id(id)?;
         if init.timeout_ms < 1 {
             return Err(TxnError::InvalidTimeout.into());
         }
-        let mut next = (ProducerId::from_random(random), 0);
+        let mut next = (new_producer(id, user, random), 0);
         if let Ok(known) = self.get(id) {
             let is_replaced = known.revocation == Some(Revocation::Replaced);
             match init.current {
@@ -238,8 +240,11 @@ impl Coordinator {
                     return Ok(vec![CoordinatorStep::Decide(Decision::Abort, revocation)]);
                 }
                 Phase::Ending(_) => return Ok(Vec::new()),
-                _ if known.epoch < init.epoch_max => next = (known.producer, known.epoch + 1),
-                _ => {}
+                _ if known.epoch >= init.epoch_max => {}
+                _ if user.is_none_or(|user| belongs_to(known.producer, id, user)) => {
+                    next = (known.producer, known.epoch + 1);
+                }
+                _ => next.1 = known.epoch + 1,
             }
         }
         Ok(vec![CoordinatorStep::Init {

@@ -4,6 +4,7 @@
 //! coordinator   on the id's slot: epochs, the participants, and the decision
 //! participants  on each lane that a transaction touches: what is pending there
 //! aborted       which records of a lane readers must pass over
+//! owner         the user whom a producer belongs to
 //! types         what the coordinator and the participants both use
 //! rows          their checkpoint rows
 //! ```
@@ -15,6 +16,7 @@
 
 mod aborted;
 mod coordinator;
+mod owner;
 mod participants;
 mod rows;
 #[cfg(test)]
@@ -25,6 +27,7 @@ pub use aborted::{ABORTS_MAX, Aborts, Horizon};
 pub use coordinator::{
     Coordinator, CoordinatorStep, IDS_MAX, Init, Phase, Revocation, Transaction, id_bytes,
 };
+pub use owner::{has_owner, may_act_as};
 pub(crate) use participants::AppendedBatch;
 pub use participants::{
     Enlistment, Member, OpenTransaction, ParticipantStep, Participants, Staged, pending_bytes,

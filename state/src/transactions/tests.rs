@@ -190,7 +190,7 @@ fn init(state: &mut LaneState, id: &str, random: u64) -> (i64, i64) {
         current: None,
         epoch_max: 1,
     };
-    let steps = state.transactions().plan_init(id, init, random);
+    let steps = state.transactions().plan_init(id, init, None, random);
     coordinate(state, id, steps);
     let known = state.transactions().get(id).unwrap();
     (known.producer.0, known.epoch)

@@ -50,6 +50,7 @@ const WIRE: &[(&str, &str, &str)] = &[
     ("RESET_GROUP SET_GROUP_FILTER DELETE_GROUP CONFIGURE_QUEUE REDRIVE", "a", GROUP),
     ("ABORT_TRANSACTION LIST_USERS CHANGE_USER BACKUP", "a", TXN),
     ("LIST_QUOTAS CHANGE_QUOTAS", "a", ""),
+    ("LIST_ACLS CHANGE_ACLS", "a", ""),
     ("LIST", "r", ""),
     ("DESCRIBE_TOPIC LOCATE_TOPIC", USE, READ),
     ("METADATA DESCRIBE LIST_OFFSETS BROWSE_MESSAGES FIND_RECORDS FETCH_RECORDS", "r", READ),
@@ -271,7 +272,7 @@ pub fn kafka_rows(topic: &str) -> Vec<KafkaRow> {
         SyncGroupRequest "g" => r.group_id = group();
         HeartbeatRequest "g" => r.group_id = group();
         LeaveGroupRequest "g" => r.group_id = group();
-        ListGroupsRequest "g" => {};
+        ListGroupsRequest "" => {};
         DescribeGroupsRequest "g" => r.groups = vec![group()];
         OffsetFetchRequest "g" => r.group_id = group();
         OffsetCommitRequest "rg" => { r.group_id = group(); topic!(r.topics, name = topic, partitions) };
@@ -279,7 +280,7 @@ pub fn kafka_rows(topic: &str) -> Vec<KafkaRow> {
         InitProducerIdRequest "t" => r.transactional_id = Some(id());
         FindCoordinatorRequest "t" => (r.key, r.key_type) = (text("x"), 1);
         EndTxnRequest "t" => r.transactional_id = id();
-        ListTransactionsRequest "t" => {};
+        ListTransactionsRequest "" => {};
         DescribeTransactionsRequest "t" => r.transactional_ids = vec![id()];
         AddOffsetsToTxnRequest "gt" => (r.transactional_id, r.group_id) = (id(), group());
         AddPartitionsToTxnRequest "wt" => {

@@ -8,13 +8,14 @@ use std::time::Duration;
 use Right::{Group, ListedAsReader, ListedAsWriter, Read, Write};
 use futures_lite::future::or;
 use millrace_broker::api::{
-    ChangeUser, FetchOptions, InitProducer, Pop, PopOptions, ProducerEpoch, Settle, SettleAction,
-    UserAction,
+    AddAcls, FetchOptions, InitProducer, Pop, PopOptions, ProducerEpoch, RemoveAcls, Settle,
+    SettleAction,
 };
+use millrace_model::ProducerId;
+use millrace_model::acl::Acl;
 use millrace_model::batch::BatchBuilder;
 use millrace_model::receipt::Receipt;
-use millrace_model::{Permission, ProducerId};
-use millrace_state::access::{Quotas, Rule};
+use millrace_state::access::{Permission, Quotas, Rule};
 use millrace_state::filter::Filter;
 use millrace_state::producers::Producer;
 use millrace_state::topics::TopicChange;
@@ -98,19 +99,15 @@ impl Rights {
                 .insert((user, right), Grant { is_held, since });
         };
         let admin = self.broker.connect(ADMIN);
-        let permit = async |permission| {
-            let action = UserAction::SetPermission {
-                permission,
-                is_granted,
+        // The first removal takes the permission, and stored ACLs stand in for it from then on.
+        let permit = async |permission: Permission| {
+            let acls = Vec::from_iter(permission.acls(user).take(1));
+            let results = match is_granted {
+                true => send(&admin, AddAcls(acls)).await,
+                false => send(&admin, RemoveAcls(|acl: &Acl| acls.contains(acl))).await,
             };
-            send(
-                &admin,
-                ChangeUser {
-                    name: user.into(),
-                    action,
-                },
-            )
-            .await;
+            assert_eq!(results.len(), 1);
+            served("a change of ACLs", results[0].1.clone());
         };
         let list = async |operation| {
             let change = TopicChange::Access {

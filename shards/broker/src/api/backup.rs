@@ -3,10 +3,10 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
-use millrace_model::Permission;
+use millrace_model::acl::AclOperation;
 use millrace_state::{Error, Outcome};
 
-use super::access::Access;
+use super::access::{Access, Need};
 use super::request::Request;
 use super::scope::Scope;
 use crate::services::backup::Backup;
@@ -21,13 +21,15 @@ pub struct OpenBackup {
 }
 
 impl Request for BeginBackup {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::cluster(AclOperation::All)]);
     type Reply = OpenBackup;
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<OpenBackup, Error> {
         scope.router.current_catalog().await?;
-        let backup = Backup::begin(&scope.router).await?;
+        let backup = Backup::begin(&scope.router).await;
+        scope.audit_change("cluster.backup", "", "", &backup);
+        let backup = backup?;
         tracing::info!(caller = ?scope.principal(), "a backup has begun");
         Ok(OpenBackup {
             backup,
@@ -43,7 +45,7 @@ pub struct ReadBackup<'a> {
 }
 
 impl Request for ReadBackup<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::cluster(AclOperation::All)]);
     type Reply = Option<Bytes>;
     type Error = Error;
 

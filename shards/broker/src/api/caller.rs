@@ -4,13 +4,13 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_model::Permission;
+use millrace_model::acl::{AclOperation, Operations, ResourceType};
 use millrace_replication::Reservation;
 use millrace_replication::inflate::Inflater;
 use millrace_runtime::{Host, Permit};
 use millrace_state::{Error, Operation, Topic};
 
-use super::access::Access;
+use super::access::{Access, Names};
 use super::handles::{Describe, Mode, TopicHandle, TopicKey};
 use super::request::Request;
 use super::scope::Scope;
@@ -23,11 +23,11 @@ impl Caller {
     /// Authorizes `request`, reserves its cost, and runs it on this core. The request goes on to other
     /// shards and nodes as it needs to.
     pub async fn send<R: Request>(&self, request: R) -> Result<R::Reply, R::Error> {
-        self.0.check(R::ACCESS).await?;
+        self.0.check(R::ACCESS, request.names()).await?;
         if let cost @ 1.. = request.cost(&self.0) {
             self.0.reserve_cost(cost).await;
             // The wait may have been long.
-            self.0.admit(R::ACCESS.permissions)?;
+            self.0.admit(R::ACCESS, request.names())?;
         }
         request.run(&self.0).await
     }
@@ -67,10 +67,14 @@ impl Caller {
         self.0.router.context.work_memory.reservation()
     }
 
-    /// Fails as [`Caller::send`] would for a request with this [`Request::ACCESS`]. With it, an adapter
-    /// can refuse a request before it has read the fields.
-    pub fn check(&self, access: Access) -> Result<(), Error> {
-        self.0.admit(access.permissions)
+    /// Fails if [`Caller::send`] would for every request with this [`Request::ACCESS`]. With it, an
+    /// adapter can refuse a request before it has checked the fields. `names` is for the audit log.
+    pub fn check<'a>(
+        &self,
+        access: Access,
+        names: impl FnOnce() -> Names<'a>,
+    ) -> Result<(), Error> {
+        self.0.admit_to_some(access.needs, names).map(drop)
     }
 
     /// Waits a moment on a node whose users and policies may be as old as its last run, and then fails.
@@ -101,18 +105,32 @@ impl Caller {
         self.0.user().map(|user| user.name.clone())
     }
 
-    /// Whether the caller has `permission`, for replies that list what it may do.
-    pub fn has(&self, permission: Permission) -> bool {
-        self.0.has(permission)
+    /// What the caller's ACLs allow on a group, a transactional id or the cluster, or on the name
+    /// of a topic. It is for replies that list that.
+    pub fn operations(&self, resource: ResourceType, name: &str) -> Operations {
+        match resource {
+            ResourceType::Cluster => self.0.rights().on_cluster(),
+            _ => self.0.rights().on(resource, name),
+        }
     }
 
-    /// Whether the caller would get a handle for `operation` on this topic.
-    pub fn may(&self, topic: &TopicHandle<Describe>, operation: Operation) -> bool {
-        let permission = match operation {
-            Operation::Read => Permission::TopicRead,
-            Operation::Write => Permission::TopicWrite,
-        };
-        self.0.has(permission) && self.0.may(topic, operation)
+    /// The same for a topic, less what its policy takes away.
+    pub fn operations_on(&self, topic: &TopicHandle<Describe>) -> Operations {
+        let barred = [Operation::Read, Operation::Write].into_iter();
+        let barred = barred.filter(|operation| !self.0.may(topic, *operation));
+        barred.fold(
+            self.operations(ResourceType::Topic, &topic.name),
+            |all, it| all.without(Operations::one(it.into())),
+        )
+    }
+
+    pub fn may_read_some_topic(&self) -> bool {
+        (self.0.rights().on_some(ResourceType::Topic)).has(AclOperation::Read)
+    }
+
+    /// Whether Kafka's Metadata creates the topics that it names, for callers who may.
+    pub fn auto_creates_topics(&self) -> bool {
+        self.0.router.options.kafka_auto_create_topics
     }
 
     pub fn has_authentication(&self) -> bool {

@@ -4,12 +4,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_model::{Offset, Permission};
+use millrace_model::Offset;
+use millrace_model::acl::AclOperation;
 use millrace_runtime::collect_paced;
 use millrace_state::cluster::{ClusterChange, Member, NodeInfo, NodeState};
 use millrace_state::{Error, LaneId, NodeId, Placement, Topic};
 
-use super::access::Access;
+use super::access::{Access, Need};
 use super::handles::{Describe, TopicHandle};
 use super::request::Request;
 use super::scope::Scope;
@@ -40,7 +41,8 @@ pub struct MemberReport {
 }
 
 impl Request for ListMembers {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]).even_while_fenced();
+    const ACCESS: Access =
+        Access::needs(&[Need::cluster(AclOperation::Describe)]).even_while_fenced();
     type Reply = Vec<MemberReport>;
     type Error = Error;
 
@@ -106,7 +108,8 @@ pub struct PartitionReport {
 }
 
 impl Request for ReportCluster {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]).even_while_fenced();
+    const ACCESS: Access =
+        Access::needs(&[Need::cluster(AclOperation::Describe)]).even_while_fenced();
     type Reply = ClusterReport;
     type Error = Error;
 
@@ -168,7 +171,7 @@ async fn partitions(scope: &Scope, routes: &Routes, count: usize) -> Vec<Partiti
 pub struct ChangeCluster(pub ClusterChange);
 
 impl Request for ChangeCluster {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::cluster(AclOperation::Alter)]);
     type Reply = ();
     type Error = Error;
 
@@ -177,7 +180,9 @@ impl Request for ChangeCluster {
             let reason = "this broker is a single node".into();
             return Err(Error::ClusterRejected { reason });
         }
-        change_cluster(&scope.router, scope.principal(), self.0).await
+        let changed = change_cluster(&scope.router, scope.principal(), self.0.clone()).await;
+        scope.audit_change("cluster.change", "", format_args!("{:?}", self.0), &changed);
+        changed
     }
 }
 
@@ -202,7 +207,7 @@ pub enum ElectError {
 }
 
 impl Request for ElectLeader {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::cluster(AclOperation::Alter)]);
     type Reply = Elected;
     type Error = ElectError;
 

@@ -17,6 +17,7 @@ use millrace_state::Error;
 use millrace_state::access::{User, Users};
 use millrace_state::reserve::Addition;
 
+use super::audit::Audit;
 use super::caller::Caller;
 use super::fetch_session::MovedSession;
 use super::login::Login;
@@ -28,6 +29,7 @@ use crate::lane::FairShare;
 use crate::routing::{Router, Routing};
 use crate::services::Services;
 
+const AUDIT_SWEEP: Duration = Duration::from_secs(5);
 const METER_SWEEP: Duration = Duration::from_secs(5);
 
 /// One shard's way in for clients.
@@ -42,6 +44,7 @@ impl Api {
             traffic: Default::default(),
             stages: Stages::default(),
             counters: ApiCounters::default(),
+            audit: Audit::default(),
             access_changed: Broadcast::default(),
         });
         router.context.mesh.register(&shared.meters);
@@ -52,6 +55,13 @@ impl Api {
                 host.sleep(METER_SWEEP).await;
                 own.meters.drop_idle(host.now());
                 (own.traffic.drop_deleted(&own.services.router.catalog())).await;
+            }
+        }));
+        let (own, host) = (shared.clone(), router.host.clone());
+        router.host.spawn(Box::pin(async move {
+            loop {
+                host.sleep(AUDIT_SWEEP).await;
+                own.audit.sweep(host.now());
             }
         }));
         let own = shared.clone();
@@ -219,7 +229,7 @@ impl CallerControl {
 
     /// Counts a refusal for want of a login.
     pub fn note_denial(&self) {
-        self.0.shared.counters.denials.add(1);
+        self.0.refuse_anonymous();
     }
 
     /// Has the caller's waiting requests answered at once, from now on.

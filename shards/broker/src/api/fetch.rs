@@ -2,16 +2,18 @@
 
 use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use millrace_model::{Offset, Permission};
+use millrace_model::Offset;
+use millrace_model::acl::AclOperation;
 use millrace_runtime::{Permit, pace_nth};
 use millrace_state::filter::Filter;
 use millrace_state::groups::MemberHash;
 use millrace_state::{Error, Placement};
 
-use super::access::Access;
+use super::access::{Access, Names, Need};
 use super::caller::Caller;
 use super::handles::{Read, TopicHandle, explain};
 use super::request::Request;
@@ -39,8 +41,8 @@ pub struct FetchOptions {
     pub past_end_fails: bool,
     pub isolation: Isolation,
     pub filter: Filter,
-    /// Whether it reads for a group, and so ends if the caller loses the permission for groups.
-    pub is_for_group: bool,
+    /// The group that it reads for, to which the caller must have the right too.
+    pub group: Option<Arc<str>>,
 }
 
 /// Reads some partitions, and gives a result for each in their order. It waits for their read
@@ -49,14 +51,14 @@ pub struct Fetch {
     pub(super) plan: FetchPlan,
     bytes_min: usize,
     filter: Filter,
-    access: Access,
+    group: Option<Arc<str>>,
     /// Empty once `wide` has them.
     positions: Positions,
     wide: Option<WideFetch>,
 }
 
 impl Fetch {
-    pub const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    pub const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Read)]);
 
     /// Of no partitions yet.
     pub fn new(caller: &Caller, options: FetchOptions) -> Self {
@@ -67,13 +69,8 @@ impl Fetch {
             past_end_fails,
             isolation,
             filter,
-            is_for_group,
+            group,
         } = options;
-        let access = if is_for_group {
-            StartPosition::ACCESS
-        } else {
-            Self::ACCESS
-        };
         let plan = FetchPlan {
             bytes_max: caller.0.reply_bytes_max(bytes_max),
             deadline,
@@ -87,7 +84,7 @@ impl Fetch {
             plan,
             bytes_min,
             filter,
-            access,
+            group,
             positions: Positions::default(),
             wide: None,
         }
@@ -166,13 +163,12 @@ impl Fetch {
                 }
             }
         });
+        let access = match &self.group {
+            Some(group) => (StartPosition::ACCESS, Names::group(group)),
+            None => (Self::ACCESS, Names::default()),
+        };
         let mut fetched = scope
-            .read_unless(
-                self.access.permissions,
-                positions.topics(),
-                interrupted,
-                work,
-            )
+            .read_unless(access, positions.topics(), interrupted, work)
             .await?;
         for (at, (position, page)) in positions.iter().zip(&mut fetched.pages).enumerate() {
             if let Err(error) = page {
@@ -289,9 +285,16 @@ pub struct StartPosition<'a> {
 }
 
 impl Request for StartPosition<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead, Permission::Group]);
+    const ACCESS: Access = Access::needs(&[
+        Need::some_topic(AclOperation::Read),
+        Need::group(AclOperation::Read),
+    ]);
     type Reply = Option<Offset>;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Option<Offset>, Error> {
         let call = StartReading {
@@ -313,9 +316,16 @@ pub struct Subscribe<'a> {
 }
 
 impl Request for Subscribe<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead, Permission::Group]);
+    const ACCESS: Access = Access::needs(&[
+        Need::some_topic(AclOperation::Read),
+        Need::group(AclOperation::Read),
+    ]);
     type Reply = Parked;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(&self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Parked, Error> {
         let (

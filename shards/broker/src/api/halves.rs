@@ -1,5 +1,6 @@
 //! Half messages. With authentication on, a caller reaches only its own and those that have no owner,
-//! and the rest are not found. An administrator lists and settles all.
+//! and the rest are not found. An administrator lists and settles all. To ACLs, a producer group is a
+//! transactional id.
 
 use std::ops::RangeInclusive;
 use std::rc::Rc;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_model::Permission;
+use millrace_model::acl::AclOperation;
 use millrace_model::batch::Batch;
 use millrace_model::timer::HalfHandle;
 use millrace_runtime::{Permit, Task};
@@ -17,7 +18,7 @@ use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::{Catalog, Error, Operation};
 
-use super::access::Access;
+use super::access::{Access, Names, Need};
 use super::handles::{TopicHandle, Write};
 use super::publish::{PublishError, Records, Validated, copies_min, validate};
 use super::request::{Request, check_range};
@@ -37,7 +38,7 @@ fn owner(scope: &Scope) -> Result<Option<Arc<str>>, Error> {
 
 /// The half messages that the caller may list, find and settle.
 pub(super) fn half_access(scope: &Scope) -> Result<HalfAccess, Error> {
-    let user = owner(scope)?.filter(|_| !scope.has(Permission::Admin));
+    let user = owner(scope)?.filter(|_| !scope.rights().is_administrator());
     Ok(user.map_or(HalfAccess::All, HalfAccess::User))
 }
 
@@ -87,9 +88,16 @@ impl PrepareHalf<'_> {
 }
 
 impl Request for PrepareHalf<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicWrite, Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[
+        Need::some_topic(AclOperation::Write),
+        Need::transactional_id(AclOperation::Write),
+    ]);
     type Reply = Preparing;
     type Error = PrepareError;
+
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(self.group.name())
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Preparing, PrepareError> {
         let (topic, group) = (self.topic, self.group.stored(owner(scope)?.as_deref()));
@@ -145,7 +153,10 @@ pub struct SettleHalf {
 }
 
 impl Request for SettleHalf {
-    const ACCESS: Access = Access::needs(&[Permission::TopicWrite, Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[
+        Need::some_topic(AclOperation::Write),
+        Need::some_transactional_id(AclOperation::Write),
+    ]);
     type Reply = HalfDecision;
     type Error = Error;
 
@@ -210,9 +221,16 @@ pub struct Checks {
 }
 
 impl Request for PollChecks {
-    const ACCESS: Access = Access::needs(&[Permission::TopicWrite, Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[
+        Need::some_topic(AclOperation::Write),
+        Need::transactional_id(AclOperation::Write),
+    ]);
     type Reply = Checks;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(self.group.name())
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Checks, Error> {
         let group = self.group.stored(owner(scope)?.as_deref());
@@ -222,7 +240,7 @@ impl Request for PollChecks {
             false => {
                 let poll = halves::poll_checks(&scope.router, group, self.deadline, scope.hangup());
                 scope
-                    .read(Self::ACCESS.permissions, std::iter::empty(), poll)
+                    .read((Self::ACCESS, self.names()), std::iter::empty(), poll)
                     .await??
             }
         };
@@ -239,7 +257,7 @@ impl Request for PollChecks {
     }
 }
 
-/// Lists a page of undecided half messages. It omits topics whose policy keeps the caller from writing,
+/// Lists a page of undecided half messages. It omits topics that the caller may not write,
 /// unless the caller is an administrator.
 pub struct ListHalves {
     /// The default, or the `next` of the page before.
@@ -256,7 +274,7 @@ pub struct HalfList {
 }
 
 impl Request for ListHalves {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[Need::some_transactional_id(AclOperation::Describe)]);
     type Reply = HalfList;
     type Error = Error;
 
@@ -266,7 +284,7 @@ impl Request for ListHalves {
             only_parked: self.only_parked,
             access: half_access(scope)?,
         };
-        let is_admin = scope.has(Permission::Admin);
+        let is_admin = scope.rights().is_administrator();
         let is_wanted = |listed: &ListedHalf| {
             (self.group.as_ref()).is_none_or(|group| group.name() == listed.group_name())
                 && (is_admin || may_write(scope, listed))

@@ -5,16 +5,17 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use millrace_model::Permission;
+use millrace_model::acl::{AclOperation, ResourceType};
 use millrace_state::topics::RESERVED_NAME;
 use millrace_state::{Error, Operation, Topic, TopicId};
 
+use super::access::{Names, Need};
+use super::authorize::refusal;
 use super::scope::Scope;
 
 /// What a handle allows.
 pub trait Mode {
-    /// `None` if it allows only descriptions.
-    const OPERATION: Option<Operation>;
+    const OPERATION: AclOperation;
 }
 
 /// Reading a topic's records, and keeping a position in them.
@@ -25,20 +26,28 @@ pub struct Read;
 #[derive(Clone, Copy, Debug)]
 pub struct Write;
 
-/// Seeing a topic's name, settings, routes and offsets, as administrators, readers and writers may.
+/// Seeing a topic's name, routes and offsets, as its readers and writers may.
 #[derive(Clone, Copy, Debug)]
 pub struct Describe;
 
+/// Seeing a topic's settings.
+#[derive(Clone, Copy, Debug)]
+pub struct DescribeConfigs;
+
 impl Mode for Read {
-    const OPERATION: Option<Operation> = Some(Operation::Read);
+    const OPERATION: AclOperation = AclOperation::Read;
 }
 
 impl Mode for Write {
-    const OPERATION: Option<Operation> = Some(Operation::Write);
+    const OPERATION: AclOperation = AclOperation::Write;
 }
 
 impl Mode for Describe {
-    const OPERATION: Option<Operation> = None;
+    const OPERATION: AclOperation = AclOperation::Describe;
+}
+
+impl Mode for DescribeConfigs {
+    const OPERATION: AclOperation = AclOperation::DescribeConfigs;
 }
 
 /// How a request names a topic.
@@ -64,19 +73,27 @@ pub struct TopicHandle<M> {
 }
 
 impl<M: Mode> TopicHandle<M> {
-    /// The permission is checked first, so that a caller without it cannot tell what exists.
+    /// The name is authorized first, so that a caller without the right cannot tell what exists.
     pub(super) fn open(scope: &Scope, key: TopicKey<'_>) -> Result<Self, Error> {
         if !scope.router.knows_rights.get() {
             return Err(Error::NotReady);
         }
-        scope.admit(match M::OPERATION {
-            Some(Operation::Read) => &[Permission::TopicRead],
-            Some(Operation::Write) => &[Permission::TopicWrite],
-            None => &[Permission::TopicUse],
+        let (resource, operation) = (ResourceType::Topic, M::OPERATION);
+        let name = match key {
+            TopicKey::Name(name) => Some(name),
+            TopicKey::Uuid(_) => None,
+        };
+        let rights = scope.admit_to_some(&[Need::some_topic(operation)], || Names {
+            topic: name,
+            ..Names::default()
         })?;
+        let is_allowed = |name| rights.on(resource, name).has(operation);
         let catalog = scope.router.context.catalog.borrow();
         let topic = match key {
-            TopicKey::Name(name @ RESERVED_NAME) if M::OPERATION == Some(Operation::Write) => {
+            TopicKey::Name(name) if !is_allowed(name) => {
+                return Err(scope.refuse(resource, operation, name));
+            }
+            TopicKey::Name(name @ RESERVED_NAME) if operation == AclOperation::Write => {
                 return Err(Error::ReservedTopic { topic: name.into() });
             }
             TopicKey::Name(name) => catalog.topic(name)?,
@@ -93,19 +110,20 @@ impl<M: Mode> TopicHandle<M> {
                 }
             },
         };
-        let allowed = match M::OPERATION {
-            Some(operation) => scope.authorize(topic, operation),
-            None => scope.authorize_description(topic),
+        let passes = match operation {
+            AclOperation::Read => rights.passes(&catalog, topic, Operation::Read),
+            AclOperation::Write => rights.passes(&catalog, topic, Operation::Write),
+            _ => !rights.is_hidden(&catalog, topic),
         };
-        allowed.map_err(|error| match (key, error) {
+        if passes && (name.is_some() || is_allowed(&topic.name)) {
+            return Ok(Self::authorized(scope, topic.clone()));
+        }
+        let error = scope.refuse(resource, operation, &topic.name);
+        Err(match key {
             // A caller that gave only an id must not learn the name from its refusal.
-            (TopicKey::Uuid(uuid), Error::Denied { operation, .. }) => Error::Denied {
-                topic: format!("{uuid:032x}"),
-                operation,
-            },
-            (_, error) => error,
-        })?;
-        Ok(Self::authorized(scope, topic.clone()))
+            TopicKey::Uuid(uuid) => refusal(resource, operation, &format!("{uuid:032x}")),
+            TopicKey::Name(_) => error,
+        })
     }
 
     /// For a topic that the request has authorized by other means, such as one that it has made.
@@ -122,7 +140,7 @@ impl<M: Mode> TopicHandle<M> {
         self.uuid
     }
 
-    /// Whoever may read or write a topic may describe it.
+    /// Whoever may read or write a topic may see its offsets.
     pub fn to_describe(&self) -> TopicHandle<Describe> {
         TopicHandle {
             topic: self.topic.clone(),

@@ -1,13 +1,15 @@
 //! The one way into the broker, for every protocol.
 //!
 //! ```text
-//! adapter -> Caller::send(request) -> permissions -> topic's policy -> quota -> service -> router -> lane
+//! adapter -> Caller::send(request) -> ACLs -> topic's policy -> quota -> service -> router -> lane
 //! ```
 //!
-//! `entry`, `caller`, `request`, `scope` and `handles` are the mechanism. Each other file holds the
-//! requests of one feature.
+//! `entry`, `caller`, `request`, `scope`, `authorize` and `handles` are the mechanism. Most other
+//! files hold the requests of one feature.
 
 mod access;
+mod audit;
+mod authorize;
 mod caller;
 mod entry;
 mod handles;
@@ -21,10 +23,11 @@ mod stages;
 mod throttle;
 mod traffic;
 
-pub use access::Access;
+pub use access::{Access, Names};
+pub use audit::AUDIT_TARGET;
 pub use caller::Caller;
 pub use entry::{Api, CallerControl, Mailbox};
-pub use handles::{Describe, Mode, Read, TopicHandle, TopicKey, Write};
+pub use handles::{Describe, DescribeConfigs, Mode, Read, TopicHandle, TopicKey, Write};
 pub use login::Login;
 pub use millrace_replication::inflate::{Inflated, Inflater, steps};
 pub use millrace_replication::{
@@ -128,14 +131,17 @@ pub use crate::services::halves::ProducerGroup;
 pub use crate::services::key_search::KeyQuery;
 
 // Topics, users, the cluster and backups.
+mod acls;
 mod backup;
 mod cluster;
 mod nodes;
 mod quotas;
 mod settings;
+mod topic_rights;
 mod topics;
 mod users;
 
+pub use acls::{AclResults, AddAcls, ListAcls, RemoveAcls};
 pub use backup::{BeginBackup, OpenBackup, ReadBackup};
 pub use cluster::{
     ChangeCluster, ClusterReport, ElectError, ElectLeader, Elected, LaneReport, ListMembers,

@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use millrace_model::Permission;
+use millrace_model::acl::AclOperation;
 use millrace_state::Error;
 use millrace_state::cluster::NodeInfo;
 
-use super::access::Access;
+use super::access::{Access, Names, Need};
 use super::request::Request;
 use super::scope::Scope;
 use crate::routing::Routes;
@@ -15,7 +15,7 @@ use crate::routing::Routes;
 pub struct ListNodes;
 
 impl Request for ListNodes {
-    const ACCESS: Access = Access::needs(&[Permission::Login]).even_while_fenced();
+    const ACCESS: Access = Access::LOGIN.even_while_fenced();
     type Reply = Routes;
     type Error = Error;
 
@@ -29,7 +29,7 @@ impl Request for ListNodes {
 pub struct DescribeCluster;
 
 impl Request for DescribeCluster {
-    const ACCESS: Access = Access::needs(&[Permission::Login]);
+    const ACCESS: Access = Access::LOGIN;
     type Reply = Routes;
     type Error = Error;
 
@@ -47,9 +47,13 @@ pub struct FindGroupCoordinator<'a> {
 }
 
 impl Request for FindGroupCoordinator<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Describe)]);
     type Reply = Option<NodeInfo>;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Option<NodeInfo>, Error> {
         Ok(scope.router.routes().coordinator(self.group).cloned())
@@ -62,9 +66,13 @@ pub struct FindTransactionCoordinator<'a> {
 }
 
 impl Request for FindTransactionCoordinator<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[Need::transactional_id(AclOperation::Describe)]);
     type Reply = Option<NodeInfo>;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(self.id)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Option<NodeInfo>, Error> {
         Ok(scope.router.routes().coordinator(self.id).cloned())

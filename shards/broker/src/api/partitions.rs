@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
-use millrace_model::{Offset, Permission};
+use millrace_model::Offset;
+use millrace_model::acl::{AclOperation, ResourceType};
 use millrace_runtime::pace;
 use millrace_state::partitions::Extent;
 use millrace_state::settings::CleanupPolicy;
 use millrace_state::{Error, LaneId, Operation, Placement};
 
-use super::access::Access;
+use super::access::{Access, Need};
 use super::handles::{Describe, Read, TopicHandle};
 use super::request::Request;
 use super::scope::Scope;
@@ -105,7 +106,7 @@ pub struct ListOffsets<'a> {
 }
 
 impl Request for ListOffsets<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicUse]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Describe)]);
     type Reply = Vec<Extent>;
     type Error = Error;
 
@@ -160,7 +161,7 @@ pub struct FindOffsets {
 }
 
 impl Request for FindOffsets {
-    const ACCESS: Access = Access::needs(&[Permission::TopicUse]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Describe)]);
     type Reply = Vec<Result<Option<FoundOffset>, Error>>;
     type Error = Error;
 
@@ -219,7 +220,7 @@ pub struct FindEpochEnds {
 }
 
 impl Request for FindEpochEnds {
-    const ACCESS: Access = Access::needs(&[Permission::TopicUse]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Describe)]);
     type Reply = Vec<Result<Option<Offset>, Error>>;
     type Error = Error;
 
@@ -265,7 +266,7 @@ pub enum CheckEpochError {
 }
 
 impl Request for CheckEpoch<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Read)]);
     type Reply = Offset;
     type Error = CheckEpochError;
 
@@ -305,13 +306,14 @@ pub enum DeleteRecordsError {
 }
 
 impl Request for DeleteRecords<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Delete)]);
     type Reply = Offset;
     type Error = DeleteRecordsError;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Offset, DeleteRecordsError> {
+        scope.authorize_name(ResourceType::Topic, self.topic, AclOperation::Delete)?;
         let topic = scope.router.catalog().topic(self.topic)?.clone();
-        scope.authorize(&topic, Operation::Write)?;
+        scope.authorize_by_policy(&topic, Operation::Write)?;
         let place = topic.partition(self.partition)?;
         let Located { extent, .. } = locate_one(scope, place, Authority::Leader).await?;
         if topic.settings.cleanup_policy == CleanupPolicy::Compact {
@@ -326,7 +328,10 @@ impl Request for DeleteRecords<'_> {
                 partition: place.id,
                 offset,
             };
-            scope.router.send(place.lane, call, scope.routing).await?;
+            let trimmed = scope.router.send(place.lane, call, scope.routing).await;
+            let detail = format_args!("partition={} before={offset}", self.partition);
+            scope.audit_change("topic.delete-records", self.topic, detail, &trimmed);
+            trimmed?;
         }
         Ok(offset.max(extent.start))
     }
@@ -346,7 +351,7 @@ pub struct PartitionSize {
 }
 
 impl Request for ListLocalSizes<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::cluster(AclOperation::Describe)]);
     type Reply = BTreeMap<LaneId, Vec<PartitionSize>>;
     type Error = Error;
 
@@ -400,7 +405,7 @@ pub struct DescribeProducers<'a> {
 }
 
 impl Request for DescribeProducers<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Read)]);
     type Reply = Vec<ProducerInfo>;
     type Error = Error;
 

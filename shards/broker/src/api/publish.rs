@@ -6,22 +6,23 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use millrace_model::Permission;
+use millrace_model::acl::AclOperation;
 use millrace_model::batch::{self, Batch, BatchError};
 use millrace_replication::Answer;
 use millrace_replication::inflate::steps;
 use millrace_runtime::{Permit, Task};
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
-use millrace_state::transactions::{Participant, Transactor};
+use millrace_state::transactions::{Participant, Transactor, has_owner, may_act_as};
 use millrace_state::{Error, LaneId, Topic};
 
-use super::access::Access;
+use super::access::{Access, Names, Need};
 use super::caller::Caller;
 use super::handles::{TopicHandle, Write};
 use super::request::Request;
 use super::scope::Scope;
 use super::stages::{Arrival, Timeline};
+use super::transactions::CheckTransaction;
 use crate::lane::{Append, Holding, LaneTimes, NewBatch, Written};
 use crate::routing::{Router, Routing};
 use crate::services::events::check_published;
@@ -66,6 +67,8 @@ pub struct Publish<'a> {
     pub topic: TopicHandle<Write>,
     pub partition: i64,
     pub records: Records<'a>,
+    /// Of a [`Producer::Transactional`], whose batches do not name it.
+    pub transactional_id: Option<&'a str>,
     pub acks: Acks,
     /// In place of the connection's.
     pub routing: Routing,
@@ -174,9 +177,33 @@ pub(super) async fn validate(
     })
 }
 
+/// A transaction's records need the right to its id, and must come from the user who began it.
+fn authorize_producer(
+    scope: &Scope,
+    producer: &Producer<Box<str>>,
+    transactional_id: Option<&str>,
+) -> Result<(), Error> {
+    let admitted = |id| {
+        let names = Names::transactional_id(id);
+        scope.admit(CheckTransaction::ACCESS, names).map(|()| id)
+    };
+    let (producer, id) = match producer {
+        Producer::NamedTransactional { name, id, .. } => (*id, admitted(name)?),
+        Producer::Transactional { id, .. } => {
+            (*id, admitted(transactional_id.unwrap_or_default())?)
+        }
+        // With a higher epoch, it would fence the transactional producer that has this id.
+        Producer::Numbered { id, .. } if has_owner(*id) => (*id, ""),
+        _ => return Ok(()),
+    };
+    match may_act_as(producer, id, scope.rights().user()) {
+        true => Ok(()),
+        false => Err(scope.refuse_producer(id)),
+    }
+}
+
 /// Applies what the kind of producer needs, and says how durable the write must be.
 fn check_producer(
-    scope: &Scope,
     topic: &Topic,
     batch: &mut NewBatch,
     acks: Acks,
@@ -203,7 +230,6 @@ fn check_producer(
         _ => {}
     }
     if batch.producer.transaction().is_some() {
-        scope.admit(&[Permission::Transaction])?;
         // A commit must not outlive any of its records.
         return Ok(Durability::Replicated);
     }
@@ -215,7 +241,7 @@ fn check_producer(
 }
 
 impl Request for Publish<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicWrite]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Write)]);
     type Reply = Publishing;
     type Error = PublishError;
 
@@ -238,7 +264,8 @@ impl Request for Publish<'_> {
         );
         let mut durability = Durability::Replicated;
         for batch in &mut batches {
-            durability = check_producer(scope, &topic, batch, self.acks)?;
+            authorize_producer(scope, &batch.producer, self.transactional_id)?;
+            durability = check_producer(&topic, batch, self.acks)?;
         }
         let has_grown = !Rc::ptr_eq(&permit, self.permit);
         let times = scope

@@ -4,13 +4,15 @@ use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use millrace_model::LaneId;
+use millrace_model::acl::{AclOperation, EVERY, ResourceType};
 use millrace_model::queue::{
     INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX, QueueDescription,
 };
 use millrace_model::receipt::{Receipt, Settled};
-use millrace_model::{LaneId, Permission};
 use millrace_replication::{Answer, Responder};
 use millrace_runtime::run_or_spawn;
 use millrace_state::filter::Filter;
@@ -18,7 +20,8 @@ use millrace_state::queues::{GroupChange, Settlement};
 use millrace_state::transactions::Transactor;
 use millrace_state::{Error, Operation};
 
-use super::access::Access;
+use super::access::{Access, Names, Need};
+use super::authorize::refusal;
 use super::handles::{Describe, Read, TopicHandle};
 use super::request::{Request, check_range};
 use super::scope::Scope;
@@ -40,9 +43,16 @@ impl Pop<'_> {
 }
 
 impl Request for Pop<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead, Permission::Group]);
+    const ACCESS: Access = Access::needs(&[
+        Need::some_topic(AclOperation::Read),
+        Need::group(AclOperation::Read),
+    ]);
     type Reply = Popped;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(&self.options.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Popped, Error> {
         let Self { topic, options } = self;
@@ -53,17 +63,22 @@ impl Request for Pop<'_> {
         check_range("wait_ms", wait_ms, Self::WAIT_MS)?;
         check_range("worker_bytes", worker_bytes, 0..=Self::WORKER_BYTES_MAX)?;
 
-        // Administrators may make any topic, so theirs count against no limit.
-        let owner = scope.user().filter(|_| !scope.has(Permission::Admin));
-        let owner = owner.map(|user| user.name.clone());
         let popper = &scope.services().queues.popper;
-        let work = popper.pop(&topic.name, options, owner, scope.hangup());
+        let work = popper.pop(&topic.name, options, owner(scope), scope.hangup());
         let topics = std::iter::once(&**topic);
-        let popped = scope.read(Self::ACCESS.permissions, topics, work).await??;
+        let popped = scope
+            .read((Self::ACCESS, self.names()), topics, work)
+            .await??;
         scope.charge_read(topic, popped.permit.bytes());
         touch_lanes(scope, &popped.leases, |lease| lease.id.lane);
         Ok(popped)
     }
+}
+
+/// The user whose limit a new dead-letter topic counts against. One who may create any topic has none.
+fn owner(scope: &Scope) -> Option<Arc<str>> {
+    let may_create = scope.rights().on_cluster().has(AclOperation::Create);
+    scope.principal().name.filter(|_| !may_create)
 }
 
 /// What a worker wants done with its messages.
@@ -97,7 +112,10 @@ impl Future for Settling {
 }
 
 impl Request for Settle {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead, Permission::Group]);
+    const ACCESS: Access = Access::needs(&[
+        Need::some_topic(AclOperation::Read),
+        Need::some_group(AclOperation::Read),
+    ]);
     type Reply = Settling;
     type Error = Error;
 
@@ -138,14 +156,19 @@ pub struct AckInTransaction<'a> {
 
 impl Request for AckInTransaction<'_> {
     const ACCESS: Access = Access::needs(&[
-        Permission::Transaction,
-        Permission::TopicRead,
-        Permission::Group,
+        Need::transactional_id(AclOperation::Write),
+        Need::some_topic(AclOperation::Read),
+        Need::some_group(AclOperation::Read),
     ]);
     type Reply = ();
     type Error = Error;
 
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(&self.transactor.id)
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
+        scope.authorize_producer(self.transactor)?;
         authorize_receipts(scope, self.receipts)?;
         let settler = &scope.services().queues.settler;
         settler
@@ -161,13 +184,19 @@ fn touch_lanes<T>(scope: &Scope, items: &[T], lane: impl Fn(&T) -> LaneId) {
     }
 }
 
-/// A receipt grants nothing by itself: its holder must be allowed to read its group's topic.
+/// A receipt grants nothing by itself: its holder must be allowed to read its group and topic.
 fn authorize_receipts(scope: &Scope, receipts: &[Receipt]) -> Result<(), Error> {
     let catalog = scope.router.catalog();
     for alike in receipts.chunk_by(|one, other| one.lease.group == other.lease.group) {
         let group = catalog.queue_groups().get(alike[0].lease.group);
-        match group.and_then(|group| catalog.topic_by_id(group.topic)) {
-            Some(topic) => scope.authorize(topic, Operation::Read)?,
+        match group.and_then(|group| Some((group, catalog.topic_by_id(group.topic)?))) {
+            Some((group, topic)) => {
+                let (resource, read) = (ResourceType::Group, AclOperation::Read);
+                // A receipt has no names in it, and its refusal must give none away.
+                (scope.authorize_name(resource, &group.name, read))
+                    .map_err(|_| refusal(resource, read, EVERY))?;
+                scope.authorize(topic, Operation::Read)?;
+            }
             // The group's lane may know what this node does not.
             None if catalog.may_lag => return Err(Error::NotReady),
             None => {}
@@ -178,7 +207,7 @@ fn authorize_receipts(scope: &Scope, receipts: &[Receipt]) -> Result<(), Error> 
 
 /// Makes a queue group unless it exists, changes what is given, and describes it.
 pub struct ConfigureQueue<'a> {
-    /// Its policy must let the caller read it.
+    /// The caller must be able to read it, or be an administrator whom its policy lets read.
     pub topic: &'a TopicHandle<Describe>,
     pub group: String,
     pub filter: Option<Filter>,
@@ -187,9 +216,13 @@ pub struct ConfigureQueue<'a> {
 }
 
 impl Request for ConfigureQueue<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::AlterConfigs)]);
     type Reply = QueueDescription;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(&self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<QueueDescription, Error> {
         let Self {
@@ -198,14 +231,21 @@ impl Request for ConfigureQueue<'_> {
             filter,
             settings,
         } = self;
-        scope.authorize(topic, Operation::Read)?;
+        match scope.rights().is_administrator() {
+            true => scope.authorize_by_policy(topic, Operation::Read)?,
+            false => scope.authorize(topic, Operation::Read)?,
+        }
+        for (_, name) in settings.iter().filter(|it| it.0 == "dead_letter_topic") {
+            scope.authorize_name(ResourceType::Topic, name, AclOperation::Create)?;
+        }
+        let mut detail = format!("topic={}", topic.name);
+        detail.extend(filter.iter().map(|filter| format!(" filter={filter}")));
+        detail.extend(settings.iter().map(|(name, it)| format!(" {name}={it}")));
         let change = GroupChange::Configure { filter, settings };
-        scope
-            .services()
-            .queues
-            .admin
-            .configure(&topic.name, group, change)
-            .await
+        let admin = &scope.services().queues.admin;
+        let configured = (admin.configure(&topic.name, group.clone(), change, owner(scope))).await;
+        scope.audit_change("group.configure", &group, detail, &configured);
+        configured
     }
 }
 
@@ -217,13 +257,22 @@ pub struct Redrive<'a> {
 }
 
 impl Request for Redrive<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::AlterConfigs)]);
     type Reply = u64;
     type Error = Error;
 
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<u64, Error> {
         let Self { group, topic } = self;
-        let count = scope.services().queues.admin.redrive(group, topic).await?;
+        if let Some(name) = topic {
+            scope.authorize_name(ResourceType::Topic, name, AclOperation::Describe)?;
+        }
+        let count = scope.services().queues.admin.redrive(group, topic).await;
+        scope.audit_change("group.redrive", group, topic.unwrap_or_default(), &count);
+        let count = count?;
         tracing::info!(?group, count, "dead letters were redriven");
         Ok(count)
     }

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use millrace_model::Permission;
+use millrace_model::acl::AclOperation;
+use millrace_model::quota::QuotaKey;
 use millrace_runtime::{collect_paced, pace};
 use millrace_state::Error;
 use millrace_state::access::{Quotas, User, UserEdit};
-use millrace_state::quotas::{QuotaChange, QuotaEntity, QuotaEntry, byte_rate};
+use millrace_state::quotas::{QuotaChange, QuotaEntity, QuotaEntry, Rate, byte_rate};
 
-use super::access::Access;
+use super::access::{Access, Need};
 use super::request::Request;
 use super::scope::Scope;
 use crate::services::catalog::change_quotas;
@@ -23,7 +24,7 @@ pub struct ListQuotas<'a> {
 }
 
 impl Request for ListQuotas<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::cluster(AclOperation::DescribeConfigs)]);
     type Reply = Vec<QuotaEntry>;
     type Error = Error;
 
@@ -58,13 +59,25 @@ pub struct ChangeQuotas<'a> {
 }
 
 impl Request for ChangeQuotas<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::cluster(AclOperation::AlterConfigs)]);
     type Reply = Vec<Result<(), Error>>;
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let router = &scope.router;
-        change_quotas(router, scope.principal(), self.changes, self.is_dry_run).await
+        let made = change_quotas(router, scope.principal(), self.changes, self.is_dry_run).await;
+        for (at, change) in self.changes.iter().enumerate().filter(|_| !self.is_dry_run) {
+            let result = made.as_ref().map_err(Error::clone);
+            let result = result.and_then(|each| each[at].clone());
+            let rate = |(key, rate): &(QuotaKey, Option<Rate>)| match rate {
+                Some(rate) => format!("{}={}", key.name(), rate.get()),
+                None => format!("{}=none", key.name()),
+            };
+            let detail = Vec::from_iter(change.rates.iter().map(rate)).join(" ");
+            scope.audit_change("quota.change", &change.entity.to_string(), detail, &result);
+            pace().await;
+        }
+        made
     }
 }
 

@@ -1,22 +1,21 @@
 //! What a request runs with: who its caller is, and what that caller may do.
 //!
-//! - A topic is had only through [`Scope::topic`], which authorizes before it looks up.
+//! - A topic is had only through a handle, which authorizes before it looks up.
 //! - A read that may wait runs in [`Scope::read`], and a write is charged by [`Scope::charge_write`].
 
 use std::cell::{Cell, RefCell};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::pin::{Pin, pin};
 use std::rc::Rc;
-use std::sync::Arc;
 
 use futures_lite::future::or;
-use millrace_model::Permission;
 use millrace_replication::Reservation;
 use millrace_runtime::{Broadcast, Counter, pace_nth};
-use millrace_state::access::AccessError;
 use millrace_state::{Error, LaneId, Operation, Topic};
 
-use super::access::Access;
+use super::access::{Access, Names};
+use super::audit::Audit;
+use super::authorize::RightsCache;
 use super::login::Login;
 use super::meters::Meters;
 use super::reply_share::ReplyShare;
@@ -42,6 +41,7 @@ pub struct Shared {
     pub traffic: Traffic,
     pub stages: Stages,
     pub counters: ApiCounters,
+    pub audit: Audit,
     /// Tells the reads that wait that a right may have been taken away.
     pub access_changed: Broadcast,
 }
@@ -56,6 +56,7 @@ pub struct Scope {
     pub(super) address: Option<SocketAddr>,
     /// `None` is anonymous.
     pub(super) login: RefCell<Option<Login>>,
+    pub(super) rights: RightsCache,
     /// Waiting requests are answered at once from now on.
     pub(super) hangup: Broadcast,
     /// The broker is stopping.
@@ -89,6 +90,7 @@ impl Scope {
             shared,
             address,
             login: RefCell::default(),
+            rights: RightsCache::default(),
             hangup: Broadcast::default(),
             stop: Broadcast::default(),
             throttle: Throttle::default(),
@@ -169,11 +171,11 @@ impl Scope {
     }
 
     /// [`Scope::admit`], once the node knows who may do what.
-    pub(super) async fn check(&self, access: Access) -> Result<(), Error> {
+    pub(super) async fn check(&self, access: Access, names: Names<'_>) -> Result<(), Error> {
         if !access.is_served_while_fenced {
             self.wait_for_rights().await?;
         }
-        self.admit(access.permissions)
+        self.admit(access, names)
     }
 
     /// Fails, after a moment, on a node whose users and policies may be as old as its last run.
@@ -184,90 +186,22 @@ impl Scope {
         }
     }
 
-    /// Whether the caller has `permission`. Everybody has while authentication is off.
-    pub fn has(&self, permission: Permission) -> bool {
-        match self.user() {
-            Some(user) => user.permissions.meets(permission),
-            None => !self.has_authentication(),
-        }
-    }
-
-    /// Refuses a caller who lacks any of `needs`.
-    pub fn admit(&self, needs: &[Permission]) -> Result<(), Error> {
-        let Some(lacked) = needs.iter().find(|need| !self.has(**need)) else {
-            return Ok(());
-        };
-        self.shared.counters.denials.add(1);
-        let permission = lacked.name().into();
-        Err(Error::Access(match self.user() {
-            Some(_) => AccessError::Lacks { permission },
-            None => AccessError::LoginRequired,
-        }))
-    }
-
-    /// Whether the topic's policy lets the caller in. It holds with authentication off too.
-    pub fn may(&self, topic: &Topic, operation: Operation) -> bool {
-        let (user, catalog) = (self.user(), self.router.context.catalog.borrow());
-        let principal = user.as_ref().map(|user| &*user.name);
-        catalog.authorize(topic, operation, principal).is_ok()
-    }
-
-    /// As [`Scope::may`], for a request that is refused otherwise.
-    pub fn authorize(&self, topic: &Topic, operation: Operation) -> Result<(), Error> {
-        match self.may(topic, operation) {
-            true => Ok(()),
-            false => Err(self.deny(topic, operation)),
-        }
-    }
-
-    /// The topic with this name, if the caller may `operation` its records.
-    pub fn topic(&self, name: &str, operation: Operation) -> Result<Arc<Topic>, Error> {
-        self.admit(match operation {
-            Operation::Read => &[Permission::TopicRead],
-            Operation::Write => &[Permission::TopicWrite],
-        })?;
-        let topic = self.router.context.catalog.borrow().topic(name)?.clone();
-        self.authorize(&topic, operation).map(|()| topic)
-    }
-
-    /// Whether the caller may see the topic's name, settings and routes.
-    pub fn may_describe(&self, topic: &Topic) -> bool {
-        self.has(Permission::Admin)
-            || (self.has(Permission::TopicRead) && self.may(topic, Operation::Read))
-            || (self.has(Permission::TopicWrite) && self.may(topic, Operation::Write))
-    }
-
-    /// As [`Scope::may_describe`], for a request that is refused otherwise.
-    pub fn authorize_description(&self, topic: &Topic) -> Result<(), Error> {
-        match self.may_describe(topic) {
-            true => Ok(()),
-            false if self.has(Permission::TopicRead) => Err(self.deny(topic, Operation::Read)),
-            false => Err(self.deny(topic, Operation::Write)),
-        }
-    }
-
-    fn deny(&self, topic: &Topic, operation: Operation) -> Error {
-        self.shared.counters.denials.add(1);
-        let topic = topic.name.clone();
-        Error::Denied { topic, operation }
-    }
-
     /// Runs a read of `topics` once their quotas and the caller's allow. It fails, and gives
-    /// nothing of its result, as soon as the caller loses one of `needs` or of the topics.
+    /// nothing of its result, as soon as the caller loses its `access` or one of the topics.
     pub async fn read<'a, T>(
         &self,
-        needs: &[Permission],
+        (access, names): (Access, Names<'_>),
         topics: impl Iterator<Item = &'a Topic> + Clone,
         work: impl Future<Output = T>,
     ) -> Result<T, Error> {
-        self.read_unless(needs, topics, || self.hangup(), pin!(work))
+        self.read_unless((access, names), topics, || self.hangup(), pin!(work))
             .await
     }
 
     /// As [`Scope::read`]. It also fails if a quota holds it back when `interrupted` resolves.
     pub async fn read_unless<'a, T, F: Future<Output = ()>>(
         &self,
-        needs: &[Permission],
+        (access, names): (Access, Names<'_>),
         topics: impl Iterator<Item = &'a Topic> + Clone,
         interrupted: impl Fn() -> F,
         work: Pin<&mut impl Future<Output = T>>,
@@ -275,7 +209,7 @@ impl Scope {
         let checked_version = Cell::new(None);
         let check = async || {
             self.router.check_rights_known()?;
-            self.admit(needs)?;
+            self.admit(access, names)?;
             let catalog = self.router.catalog();
             if checked_version.get() != Some(catalog.access_version()) {
                 for (at, old) in topics.clone().enumerate() {

@@ -2,12 +2,12 @@
 
 use std::rc::Rc;
 
-use millrace_model::Permission;
+use millrace_model::acl::{AclOperation, ResourceType};
 use millrace_model::find::FindCursor;
-use millrace_runtime::Permit;
+use millrace_runtime::{Permit, pace};
 use millrace_state::Error;
 
-use super::access::Access;
+use super::access::{Access, Names, Need};
 use super::halves::half_access;
 use super::handles::{Read, TopicHandle};
 use super::request::Request;
@@ -16,7 +16,7 @@ use crate::services::key_search::KeyQuery;
 use crate::services::search::{FOUND_BYTES_MAX, FoundRecords, TopicSearch};
 
 /// Does a bounded part of a search, from `cursor` toward the end of `last_partition`. Of half messages it
-/// finds only those that the caller could list.
+/// finds only those that the caller could list, and it names only groups that the caller may describe.
 pub struct FindRecords {
     pub topic: TopicHandle<Read>,
     pub query: KeyQuery,
@@ -37,7 +37,7 @@ pub struct FindResult {
 }
 
 impl Request for FindRecords {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Read)]);
     type Reply = FindResult;
     type Error = Error;
 
@@ -58,9 +58,18 @@ impl Request for FindRecords {
             Ok(FindResult { found, permit })
         };
         let result = scope
-            .read(Self::ACCESS.permissions, std::iter::once(&**topic), work)
+            .read(
+                (Self::ACCESS, Names::default()),
+                std::iter::once(&**topic),
+                work,
+            )
             .await?;
-        let result = result.map_err(|error| topic.explain(scope, error))?;
+        let mut result = result.map_err(|error| topic.explain(scope, error))?;
+        for found in &mut result.found.records {
+            (found.description.groups)
+                .retain(|it| scope.may_on(ResourceType::Group, &it.group, AclOperation::Describe));
+            pace().await;
+        }
         let records = result.found.records.iter();
         scope.charge_read(topic, records.map(|found| found.batch.len()).sum());
         Ok(result)

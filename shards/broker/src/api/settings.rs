@@ -3,13 +3,13 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_model::Permission;
+use millrace_model::acl::{AclOperation, ResourceType};
 use millrace_runtime::pace;
 use millrace_state::kafka_configs::{self, Config, Inherited};
 use millrace_state::partitions::Extent;
 use millrace_state::{Error, LaneId, Topic, settings};
 
-use super::access::Access;
+use super::access::{Access, Names, Need};
 use super::handles::{Describe, TopicHandle};
 use super::request::Request;
 use super::scope::Scope;
@@ -19,7 +19,7 @@ use crate::services::records::extents;
 /// A partition's details, and their encoding.
 const PARTITION_BYTES: usize = 256;
 
-/// Asks for a topic's settings, and for the state of its partitions.
+/// Asks for the state of a topic's partitions, and for its settings if the caller may see those.
 pub struct DescribeTopic<'a> {
     pub topic: &'a TopicHandle<Describe>,
 }
@@ -44,7 +44,8 @@ pub struct PartitionDetails {
 }
 
 impl Request for DescribeTopic<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicUse]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Describe)
+        .or(&[AclOperation::Create, AclOperation::AlterConfigs])]);
     type Reply = TopicDetails;
     type Error = Error;
 
@@ -66,7 +67,14 @@ impl Request for DescribeTopic<'_> {
         }
         Ok(TopicDetails {
             partitions,
-            settings: settings_of(router, topic),
+            settings: match scope.may_on(
+                ResourceType::Topic,
+                &topic.name,
+                AclOperation::DescribeConfigs,
+            ) {
+                true => settings_of(router, topic),
+                false => Vec::new(),
+            },
         })
     }
 }
@@ -99,11 +107,16 @@ pub struct DescribeTopicConfigs<'a> {
 }
 
 impl Request for DescribeTopicConfigs<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicUse]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::DescribeConfigs)]);
     type Reply = Vec<Config>;
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Vec<Config>, Error> {
+        scope.authorize_name(
+            ResourceType::Topic,
+            &self.topic.name,
+            AclOperation::DescribeConfigs,
+        )?;
         let options = &scope.router.options;
         let inherited = Inherited {
             retention: options.retention_default,
@@ -128,11 +141,16 @@ pub struct BrokerSettings {
 }
 
 impl Request for DescribeBroker {
-    const ACCESS: Access = Access::needs(&[Permission::TopicUse]);
+    const ACCESS: Access = Access::LOGIN;
     type Reply = BrokerSettings;
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<BrokerSettings, Error> {
+        // These are mostly the defaults of topics' configs, which show them too.
+        let operation = AclOperation::DescribeConfigs;
+        if !scope.rights().on_some(ResourceType::Topic).has(operation) {
+            scope.admit_to_some(&[Need::cluster(operation)], Names::default)?;
+        }
         let options = &scope.router.options;
         Ok(BrokerSettings {
             auto_creates_topics: options.kafka_auto_create_topics,

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use millrace_model::Permission;
+use millrace_model::acl::AclOperation;
 use millrace_state::Error;
 
-use super::access::Access;
+use super::access::{Access, Need};
 use super::handles::{TopicHandle, Write};
 use super::request::Request;
 use super::scope::Scope;
@@ -21,7 +21,7 @@ pub struct RecallTimer {
 }
 
 impl Request for RecallTimer {
-    const ACCESS: Access = Access::needs(&[Permission::TopicWrite]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Write)]);
     type Reply = bool;
     type Error = Error;
 

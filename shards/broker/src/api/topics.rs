@@ -3,17 +3,18 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_model::Permission;
+use millrace_model::acl::{AclOperation, EVERY, ResourceType};
 use millrace_runtime::pace;
 use millrace_state::Error;
 use millrace_state::topics::{Plan, TopicChange};
 
-use super::access::Access;
+use super::access::{Access, Need};
 use super::handles::{Describe, Read, TopicHandle};
 use super::mutations::change_topics_within_quota;
 use super::publish::copies_min;
 use super::request::Request;
 use super::scope::Scope;
+use super::topic_rights;
 use crate::services::catalog::{CALL_TOPICS_MAX, Changed, plan_topic};
 use crate::services::groups::live_group_on;
 
@@ -25,7 +26,7 @@ const PARTITION_BYTES: usize = 48;
 pub struct ListTopics;
 
 impl Request for ListTopics {
-    const ACCESS: Access = Access::needs(&[Permission::Login]);
+    const ACCESS: Access = Access::LOGIN;
     type Reply = Vec<TopicHandle<Describe>>;
     type Error = Error;
 
@@ -51,7 +52,7 @@ impl Request for ListTopics {
 pub struct ListTopicsAsReader;
 
 impl Request for ListTopicsAsReader {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Read)]);
     type Reply = Vec<TopicHandle<Describe>>;
     type Error = Error;
 
@@ -71,7 +72,7 @@ pub struct FindTopicAsReader<'a> {
 }
 
 impl Request for FindTopicAsReader<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Read)]);
     type Reply = TopicHandle<Describe>;
     type Error = Error;
 
@@ -112,17 +113,24 @@ impl<'a> ChangeTopic<'a> {
         else {
             return Ok(());
         };
+        let shown =
+            |resource, name: &str| match scope.may_on(resource, name, AclOperation::Describe) {
+                true => name.to_owned(),
+                false => EVERY.to_owned(),
+            };
         let transactions = &scope.services().transactions;
         if let Some(open) = transactions
             .open_in_topic(catalog.topic(name)?)
             .await?
             .first()
         {
-            let transactional_id = open.id.clone();
+            let transactional_id = shown(ResourceType::TransactionalId, &open.id).into();
             return Err(ChangeTopicError::InTransaction { transactional_id });
         }
         match live_group_on(router, name).await? {
-            Some(group) => Err(ChangeTopicError::BeingRead { group }),
+            Some(group) => Err(ChangeTopicError::BeingRead {
+                group: shown(ResourceType::Group, &group),
+            }),
             None => Ok(()),
         }
     }
@@ -137,6 +145,7 @@ pub struct TopicChanged {
     pub copies_min: u16,
 }
 
+/// A name that the caller may not describe is given as `*`.
 #[derive(Debug, thiserror::Error)]
 pub enum ChangeTopicError {
     /// Ask again once the transaction has ended.
@@ -150,7 +159,11 @@ pub enum ChangeTopicError {
 }
 
 impl Request for ChangeTopic<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Create).or(&[
+        AclOperation::Delete,
+        AclOperation::Alter,
+        AclOperation::AlterConfigs,
+    ])]);
     type Reply = TopicChanged;
     type Error = ChangeTopicError;
 
@@ -160,6 +173,7 @@ impl Request for ChangeTopic<'_> {
             TopicChange::Truncate { .. } | TopicChange::Delete
         );
         if self.only_if_unused && destroys {
+            scope.authorize_name(ResourceType::Topic, self.name, AclOperation::Delete)?;
             self.check_unused(scope).await?;
         }
         let changes = vec![(self.name, self.change)];
@@ -188,20 +202,38 @@ impl ChangeTopics<'_> {
 }
 
 impl Request for ChangeTopics<'_> {
-    const ACCESS: Access = ChangeTopic::ACCESS;
+    const ACCESS: Access = Access::LOGIN;
     type Reply = Vec<Result<TopicChanged, Error>>;
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
-        let (router, mut results) = (&scope.router, Vec::new());
+        let (router, mut verdicts, mut changes) = (&scope.router, Vec::new(), Vec::new());
+        for (name, change) in self.changes {
+            let verdict = topic_rights::authorize(scope, name, change);
+            changes.extend(verdict.iter().map(|it| (name, it.change.clone())));
+            verdicts.push((name, verdict));
+            pace().await;
+        }
+        let mut made = Vec::new();
         if self.is_dry_run {
             let catalog = router.current_catalog().await?;
-            for (name, change) in &self.changes {
-                results.push(plan_topic(router, &catalog, name, change).map(Changed::from));
+            for (name, change) in &changes {
+                made.push(plan_topic(router, &catalog, name, change).map(Changed::from));
                 pace().await;
             }
         } else {
-            results = change_topics_within_quota(scope, &self.changes).await;
+            made = change_topics_within_quota(scope, &changes).await;
+        }
+        let (mut made, mut results) = (made.into_iter(), Vec::new());
+        for (name, verdict) in verdicts {
+            results.push(verdict.and_then(|authorized| {
+                let result = made.next().expect("each change has a result");
+                if !self.is_dry_run {
+                    authorized.audit(scope, name, &result);
+                }
+                authorized.finish(scope, name, result)
+            }));
+            pace().await;
         }
         let reply = |Changed { topic, is_changed }| TopicChanged {
             is_changed,

@@ -4,20 +4,24 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_model::{Permission, ProducerId};
+use millrace_model::ProducerId;
+use millrace_model::acl::{AclOperation, ResourceType};
 use millrace_state::Error;
 use millrace_state::kafka_groups::Refusal;
 use millrace_state::offsets::check_group_name;
 use millrace_state::transactions::{Decision, Init, Participant, Phase, Transactor, WriteCounts};
 
-use super::access::Access;
-use super::groups::{NewOffsets, hide_subscription};
+use super::access::{Access, Names, Need};
+use super::groups::{NewOffsets, hide_subscription, note_closed_topic};
 use super::handles::{TopicHandle, Write};
 use super::request::Request;
 use super::scope::Scope;
 use crate::routing::{LaneCall, Routing};
 use crate::services::groups::AuthorizeMember;
 use crate::services::transactions::{CoordinatorRequest, GroupMember, TransactionStatus};
+
+/// The first protocol in which a producer belongs to the user who began it.
+const OWNER_PROTOCOL: u16 = 3;
 
 /// Whose rules a transaction's requests follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,12 +66,22 @@ pub struct InitProducer {
 }
 
 impl Request for InitProducer {
-    const ACCESS: Access = Access::needs(&[Permission::TopicWrite]);
+    const ACCESS: Access = Access::LOGIN;
     type Reply = ProducerEpoch;
     type Error = Error;
 
     /// Ids are 62 random bits, so that no node or restart needs to remember which were given out.
     async fn run(self, scope: &Rc<Scope>) -> Result<ProducerEpoch, Error> {
+        if !scope
+            .rights()
+            .on_some(ResourceType::Topic)
+            .has(AclOperation::Write)
+        {
+            scope.admit_to_some(
+                &[Need::cluster(AclOperation::IdempotentWrite)],
+                Names::default,
+            )?;
+        }
         let (id, epoch) = match (self.current.id, self.current.epoch) {
             (id @ ProducerId(0..), epoch @ 0..) if epoch < i16::MAX => (id, epoch + 1),
             _ => (ProducerId::from_random(scope.router.host.random()), 0),
@@ -77,7 +91,7 @@ impl Request for InitProducer {
 }
 
 /// Starts a new epoch of a transactional id. That fences its last producer, and ends that
-/// producer's transaction.
+/// producer's transaction. Only the caller's user can act as the new one.
 pub struct InitTransactions<'a> {
     pub id: &'a str,
     pub init: Init,
@@ -87,9 +101,13 @@ pub struct InitTransactions<'a> {
 }
 
 impl Request for InitTransactions<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[Need::transactional_id(AclOperation::Write)]);
     type Reply = Transactor;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(self.id)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Transactor, Error> {
         let Self {
@@ -98,7 +116,12 @@ impl Request for InitTransactions<'_> {
             begins,
             protocol,
         } = self;
-        let status = protocol.send(scope, id, CoordinatorRequest::Init { init, begins });
+        let has_owners = scope.router.context.protocol.get() >= OWNER_PROTOCOL;
+        let request = match scope.principal().name.filter(|_| has_owners) {
+            Some(user) => CoordinatorRequest::InitFor { init, begins, user },
+            None => CoordinatorRequest::Init { init, begins },
+        };
+        let status = protocol.send(scope, id, request);
         Ok(status.await?.enlistment.who)
     }
 }
@@ -109,11 +132,16 @@ pub struct BeginTransaction<'a> {
 }
 
 impl Request for BeginTransaction<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[Need::transactional_id(AclOperation::Write)]);
     type Reply = Transactor;
     type Error = Error;
 
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(&self.who.id)
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Transactor, Error> {
+        scope.authorize_producer(self.who)?;
         let request = CoordinatorRequest::Begin(self.who.clone());
         let status = TransactionProtocol::Wire.send(scope, &self.who.id, request);
         Ok(status.await?.enlistment.who)
@@ -127,11 +155,16 @@ pub struct CheckTransaction<'a> {
 }
 
 impl Request for CheckTransaction<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[Need::transactional_id(AclOperation::Write)]);
     type Reply = ();
     type Error = Error;
 
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(&self.who.id)
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
+        scope.authorize_producer(self.who)?;
         let request = CoordinatorRequest::Check(self.who.clone());
         let status = TransactionProtocol::Wire.send(scope, &self.who.id, request);
         status.await.map(drop)
@@ -143,6 +176,7 @@ async fn add_to_kafka_transaction(
     who: Transactor,
     added: Vec<Participant>,
 ) -> Result<(), Error> {
+    scope.authorize_producer(&who)?;
     let (id, request) = (who.id.clone(), CoordinatorRequest::KafkaAdd(who, added));
     let status = TransactionProtocol::Kafka.send(scope, &id, request);
     status.await.map(drop)
@@ -171,9 +205,16 @@ impl AddPartitionsToTransaction {
 }
 
 impl Request for AddPartitionsToTransaction {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction, Permission::TopicWrite]);
+    const ACCESS: Access = Access::needs(&[
+        Need::transactional_id(AclOperation::Write),
+        Need::some_topic(AclOperation::Write),
+    ]);
     type Reply = ();
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(&self.who.id)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
         add_to_kafka_transaction(scope, self.who, self.partitions).await
@@ -187,9 +228,16 @@ pub struct AddGroupToTransaction<'a> {
 }
 
 impl Request for AddGroupToTransaction<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction, Permission::Group]);
+    const ACCESS: Access = Access::needs(&[
+        Need::transactional_id(AclOperation::Write),
+        Need::group(AclOperation::Read),
+    ]);
     type Reply = ();
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(&self.who.id).and_group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
         check_group_name(self.group)?;
@@ -211,12 +259,16 @@ pub struct StageOffsets<'a> {
 
 impl Request for StageOffsets<'_> {
     const ACCESS: Access = Access::needs(&[
-        Permission::Transaction,
-        Permission::Group,
-        Permission::TopicRead,
+        Need::transactional_id(AclOperation::Write),
+        Need::group(AclOperation::Read),
+        Need::some_topic(AclOperation::Read),
     ]);
     type Reply = Result<(), Refusal>;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(&self.who.id).and_group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let Self {
@@ -225,6 +277,7 @@ impl Request for StageOffsets<'_> {
             member,
             offsets,
         } = self;
+        scope.authorize_producer(&who)?;
         let (group, NewOffsets { commits, cleared }) = (Arc::<str>::from(group), offsets);
         assert!(
             cleared.is_empty(),
@@ -241,9 +294,10 @@ impl Request for StageOffsets<'_> {
         {
             let call = AuthorizeMember {
                 group: String::from(&*group),
-                user: scope.principal().name,
+                user: scope.subject()?,
             };
-            scope.router.ask(catalog.coordinator(&group), call).await?;
+            let authorized = scope.router.ask(catalog.coordinator(&group), call).await;
+            authorized.inspect_err(|error| note_closed_topic(scope, error))?;
         }
         let service = &scope.services().transactions;
         let staged = service.stage_offsets(who, group, member, commits, protocol.routing(scope));
@@ -271,11 +325,16 @@ pub struct EndedTransaction {
 }
 
 impl Request for EndTransaction<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[Need::transactional_id(AclOperation::Write)]);
     type Reply = EndedTransaction;
     type Error = Error;
 
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(&self.who.id)
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<EndedTransaction, Error> {
+        scope.authorize_producer(self.who)?;
         let (who, decision) = (self.who.clone(), self.decision);
         let (protocol, request) = match self.kafka_connected_at {
             None => (

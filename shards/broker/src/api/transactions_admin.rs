@@ -1,18 +1,19 @@
 //! Listing, describing and aborting transactions, whichever protocol their producers speak. No reply
-//! names a topic that the caller may not describe.
+//! names an id, a topic or a group that the caller may not describe.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_model::{Offset, Permission, ProducerId};
+use millrace_model::acl::{AclOperation, ResourceType};
+use millrace_model::{Offset, ProducerId};
 use millrace_runtime::{collect_paced, pace};
 use millrace_state::transactions::{Participant, Phase, Revocation, Transactor, WriteCounts};
 use millrace_state::{Error, Operation};
 
-use super::access::Access;
+use super::access::{Access, Names, Need};
 use super::handles::{Describe, TopicHandle};
-use super::request::Request;
+use super::request::{Request, retain_paced};
 use super::scope::Scope;
 use super::transactions::TransactionProtocol;
 use crate::services::transactions::{
@@ -51,6 +52,17 @@ pub struct TransactionPartition {
     pub partition: u32,
     /// Readers of committed records stop here. `None` if it has written nothing, or was not asked.
     pub first_offset: Option<Offset>,
+}
+
+fn is_visible(scope: &Scope, id: &str) -> bool {
+    scope.may_on(ResourceType::TransactionalId, id, AclOperation::Describe)
+}
+
+async fn abort(scope: &Scope, id: &str) -> Result<TransactionStatus, Error> {
+    let service = &scope.services().transactions;
+    let aborted = service.transact(id, CoordinatorRequest::Abort).await;
+    scope.audit_change("transaction.abort", id, "", &aborted);
+    aborted
 }
 
 /// Without partitions and groups.
@@ -100,8 +112,12 @@ async fn describe(
                         first_offset: first_offsets.get(id).copied().flatten(),
                     }));
             }
-            Participant::Group { name, .. } => info.groups.push(name.clone()),
-            Participant::Lane(_) => {}
+            Participant::Group { name, .. }
+                if scope.may_on(ResourceType::Group, name, AclOperation::Describe) =>
+            {
+                info.groups.push(name.clone());
+            }
+            Participant::Group { .. } | Participant::Lane(_) => {}
         }
     }
     info
@@ -117,9 +133,13 @@ pub struct DescribeTransaction<'a> {
 }
 
 impl Request for DescribeTransaction<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[Need::transactional_id(AclOperation::Describe)]);
     type Reply = TransactionInfo;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::transactional_id(self.id)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<TransactionInfo, Error> {
         let status = (self
@@ -136,13 +156,12 @@ pub struct AbortTransaction<'a> {
 }
 
 impl Request for AbortTransaction<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::cluster(AclOperation::Alter)]);
     type Reply = TransactionInfo;
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<TransactionInfo, Error> {
-        let service = &scope.services().transactions;
-        let status = service.transact(self.id, CoordinatorRequest::Abort).await?;
+        let status = abort(scope, self.id).await?;
         Ok(describe(scope, &status, true).await)
     }
 }
@@ -157,7 +176,7 @@ pub struct AbortTransactionAt<'a> {
 }
 
 impl Request for AbortTransactionAt<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::cluster(AclOperation::Alter)]);
     type Reply = ();
     type Error = Error;
 
@@ -166,14 +185,13 @@ impl Request for AbortTransactionAt<'_> {
             producer, epoch, ..
         } = self;
         let topic = scope.router.catalog().topic(self.topic)?.clone();
-        scope.authorize(&topic, Operation::Write)?;
+        scope.authorize_by_policy(&topic, Operation::Write)?;
         let (lane, call) = (
             topic.partition(self.partition)?.lane,
             FindTransactionalId { producer, epoch },
         );
         if let Some(id) = scope.router.send(lane, call, scope.routing).await? {
-            let service = &scope.services().transactions;
-            service.transact(&id, CoordinatorRequest::Abort).await?;
+            abort(scope, &id).await?;
         }
         Ok(())
     }
@@ -187,7 +205,7 @@ pub struct ListTransactions<'a> {
 }
 
 impl Request for ListTransactions<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[Need::some_transactional_id(AclOperation::Describe)]);
     type Reply = Vec<TransactionInfo>;
     type Error = Error;
 
@@ -196,9 +214,17 @@ impl Request for ListTransactions<'_> {
     }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Vec<TransactionInfo>, Error> {
-        let service = &scope.services().transactions;
-        let page = service.list(self.after, self.only_unfinished).await?;
-        Ok(page.iter().map(summarize).collect())
+        let (service, mut after) = (&scope.services().transactions, Arc::from(self.after));
+        loop {
+            let page = service.list(&after, self.only_unfinished).await?;
+            let visible = page.iter().filter(|it| is_visible(scope, &it.who().id));
+            let visible = Vec::from_iter(visible.map(summarize));
+            match page.last() {
+                Some(last) if visible.is_empty() => after = last.who().id.clone(),
+                _ => return Ok(visible),
+            }
+            pace().await;
+        }
     }
 }
 
@@ -209,7 +235,7 @@ pub struct ListTopicTransactions<'a> {
 }
 
 impl Request for ListTopicTransactions<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    const ACCESS: Access = Access::needs(&[Need::some_transactional_id(AclOperation::Describe)]);
     type Reply = Vec<TransactionInfo>;
     type Error = Error;
 
@@ -226,7 +252,7 @@ impl Request for ListTopicTransactions<'_> {
             pace().await;
             if let Some(&partition) = numbers
                 .get(&open.partition)
-                .filter(|_| *open.id > *self.after)
+                .filter(|_| *open.id > *self.after && is_visible(scope, &open.id))
             {
                 by_id
                     .entry(open.id)
@@ -261,7 +287,7 @@ impl Request for ListTopicTransactions<'_> {
 pub struct ListLocalTransactions;
 
 impl Request for ListLocalTransactions {
-    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    const ACCESS: Access = Access::LOGIN;
     type Reply = Vec<Result<Vec<ListedId>, Error>>;
     type Error = Error;
 
@@ -270,6 +296,10 @@ impl Request for ListLocalTransactions {
     }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
-        Ok(scope.services().transactions.list_local().await)
+        let mut lanes = scope.services().transactions.list_local().await;
+        for ids in lanes.iter_mut().flatten() {
+            retain_paced(ids, |listed| is_visible(scope, &listed.id)).await;
+        }
+        Ok(lanes)
     }
 }

@@ -4,14 +4,14 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_model::Permission;
+use millrace_model::acl::AclOperation;
 use millrace_state::Error;
 use millrace_state::access::{
-    AccessError, Credential, Hash, Permissions, Quotas, Secret, User, UserChange, UserEdit,
-    check_user_name,
+    AccessError, Credential, Hash, Permission, Permissions, Quotas, Secret, User, UserChange,
+    UserEdit, check_user_name,
 };
 
-use super::access::Access;
+use super::access::{Access, Names, Need};
 use super::quotas;
 use super::request::Request;
 use super::scope::Scope;
@@ -31,7 +31,7 @@ pub struct ListedUser {
 }
 
 impl Request for ListUsers {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::cluster(AclOperation::Describe)]);
     type Reply = Vec<ListedUser>;
     type Error = Error;
 
@@ -62,16 +62,11 @@ pub enum UserAction {
         secret: Box<Secret>,
     },
     Amend(Vec<UserEdit>),
-    /// It succeeds with no change if that is so already, even for a configured user.
-    SetPermission {
-        permission: Permission,
-        is_granted: bool,
-    },
     Remove,
 }
 
 impl Request for ChangeUser {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::cluster(AclOperation::Alter)]);
     type Reply = ();
     type Error = Error;
 
@@ -91,37 +86,12 @@ impl Request for ChangeUser {
                     secret: *secret,
                     generation: router.host.random(),
                 };
-                change_user(router, scope.principal(), UserChange::Add(Arc::new(user))).await
+                change(scope, UserChange::Add(Arc::new(user))).await
             }
             UserAction::Amend(edits) => amend(scope, name, edits).await,
-            UserAction::SetPermission {
-                permission,
-                is_granted,
-            } => {
-                let has = router
-                    .users()
-                    .find(&name)
-                    .map(|user| user.permissions.meets(permission));
-                let edit = if is_granted {
-                    UserEdit::Grant
-                } else {
-                    UserEdit::Revoke
-                };
-                match has == Some(is_granted) {
-                    true => Ok(()),
-                    false => {
-                        amend(
-                            scope,
-                            name,
-                            vec![edit(Permissions::default().with(permission, true))],
-                        )
-                        .await
-                    }
-                }
-            }
             UserAction::Remove => {
                 check_not_configured(scope, &name)?;
-                change_user(router, scope.principal(), UserChange::Remove(name)).await
+                change(scope, UserChange::Remove(name)).await
             }
         }
     }
@@ -137,14 +107,14 @@ pub struct SetToken<'a> {
 }
 
 impl Request for SetToken<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Login]);
+    const ACCESS: Access = Access::LOGIN;
     type Reply = ();
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
         let authorize = || match scope.has_token_of(&self.name) {
             true => Ok(()),
-            false => scope.admit(&[Permission::Admin]),
+            false => scope.admit(ChangeUser::ACCESS, Names::default()),
         };
         authorize()?;
         let secret = self.secret.await?;
@@ -174,24 +144,44 @@ impl Request for SetCredentials {
 
     async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
         check_not_configured(scope, &self.name)?;
-        let change = UserChange::SetCredentials {
+        let set = UserChange::SetCredentials {
             name: self.name,
             credentials: self.credentials,
             generation: scope.router.host.random(),
         };
-        change_user(&scope.router, scope.principal(), change).await
+        change(scope, set).await
     }
 }
 
 async fn amend(scope: &Scope, name: Arc<str>, edits: Vec<UserEdit>) -> Result<(), Error> {
     check_not_configured(scope, &name)?;
     quotas::drop_replaced(scope, &name, &edits).await?;
-    change_user(
-        &scope.router,
-        scope.principal(),
-        UserChange::Amend(name, edits),
-    )
-    .await
+    change(scope, UserChange::Amend(name, edits)).await
+}
+
+async fn change(scope: &Scope, change: UserChange) -> Result<(), Error> {
+    let changed = change_user(&scope.router, scope.principal(), change.clone()).await;
+    let permitting = |permissions: &Permissions| {
+        let names = Vec::from_iter(permissions.iter().map(Permission::name));
+        format!("permissions={}", names.join(","))
+    };
+    let (action, name, detail) = match &change {
+        UserChange::Add(user) => ("user.add", &user.name, permitting(&user.permissions)),
+        UserChange::Amend(name, edits) => {
+            let describe = |edit: &UserEdit| match edit {
+                UserEdit::Permissions(all) => permitting(all),
+                UserEdit::Token { .. } => "token".into(),
+                other => format!("{other:?}"),
+            };
+            let edits = Vec::from_iter(edits.iter().map(describe));
+            ("user.alter", name, edits.join(" "))
+        }
+        UserChange::SetCredentials { name, .. } => ("user.alter", name, "credentials".into()),
+        UserChange::Remove(name) => ("user.remove", name, String::new()),
+        UserChange::Configure(..) => unreachable!("only a node that starts sends it"),
+    };
+    scope.audit_change(action, name, detail, &changed);
+    changed
 }
 
 /// The catalog's leader checks this too, but may not know this node's configured users yet.

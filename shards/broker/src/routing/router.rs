@@ -14,7 +14,7 @@ use millrace_replication::cluster::{
 };
 use millrace_replication::{Answer, Options, Responder};
 use millrace_runtime::{Host, Signal, join_all};
-use millrace_state::access::Users;
+use millrace_state::access::{Acls, Users};
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome, TopicId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -102,6 +102,7 @@ pub struct Router {
     pub knows_rights: Cell<bool>,
     rights_age: RefCell<RightsAge>,
     users: RefCell<Rc<Users>>,
+    acls: RefCell<Rc<Acls>>,
     local_lanes: RefCell<BTreeMap<LaneId, Rc<LocalLane>>>,
     attach: AttachFeatures,
     tickets: Cell<u64>,
@@ -120,6 +121,7 @@ impl Router {
             knows_rights: Cell::new(false),
             rights_age: RefCell::default(),
             users: RefCell::new(Rc::new(context.options.users.clone())),
+            acls: RefCell::default(),
             local_lanes: RefCell::default(),
             attach,
             tickets: Cell::new(0),
@@ -296,6 +298,11 @@ impl Router {
         self.local_lanes.borrow().values().cloned().collect()
     }
 
+    /// They are replaced whenever the users are.
+    pub fn acls(&self) -> Rc<Acls> {
+        self.acls.borrow().clone()
+    }
+
     /// Takes what shard 0 has published.
     pub fn learn(&self, catalog: Arc<Catalog>, cluster_status: Arc<ClusterStatus>) {
         for lane in catalog
@@ -309,10 +316,11 @@ impl Router {
         if catalog.version() != old.version() {
             self.catalog_changed.raise();
         }
-        // A node that is copying the catalog anew keeps the users that it knew.
+        // A node that is copying the catalog anew keeps the users and ACLs that it knew.
         if catalog.access_version() != old.access_version() && catalog.version() > 0 {
             let users = (catalog.users()).seen_from(self.context.node, &self.options.users);
             self.users.replace(Rc::new(users));
+            self.acls.replace(Rc::new(catalog.acls().clone()));
             self.access_changed.raise();
         }
         self.context.cluster_status.replace(cluster_status);

@@ -4,7 +4,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use millrace_broker::api::{METRICS_ACCESS, Routing};
+use millrace_broker::api::{METRICS_ACCESS, Names, Routing};
 use millrace_state::cluster::{Address, ClientProtocol, Listener};
 
 use super::connections::Connections;
@@ -51,7 +51,11 @@ impl Connections {
         }
         if session.must_log_in() {
             Admission::LoginRequired
-        } else if session.caller.check(METRICS_ACCESS).is_err() {
+        } else if session
+            .caller
+            .check(METRICS_ACCESS, Names::default)
+            .is_err()
+        {
             Admission::Forbidden
         } else if session.has_current_users() {
             Admission::Everything

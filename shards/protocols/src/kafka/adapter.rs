@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
-use millrace_broker::api::{ListNodes, Request as _, Routing};
+use millrace_broker::api::{ListNodes, Names, Request as _, Routing};
 use millrace_runtime::{Permit, pace};
 use millrace_wire::kafka::{Api, Header, LENGTH_BYTES, RELEASE, Request, key};
 
@@ -205,7 +205,12 @@ impl Adapter for KafkaAdapter {
         if session.refuses_for_expiry() {
             return Ok(ready(Reply::close()));
         }
-        if key != key::API_VERSIONS && session.caller.check(ListNodes::ACCESS).is_err() {
+        if key != key::API_VERSIONS
+            && session
+                .caller
+                .check(ListNodes::ACCESS, Names::default)
+                .is_err()
+        {
             let why = session.why_nameless().map(|why| format!(", and {why}"));
             let (name, why) = (api.name, why.unwrap_or_default());
             return Err(Violation(format!("{name} came without a SASL login{why}")));

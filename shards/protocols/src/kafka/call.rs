@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use kafka_protocol::protocol::{Encodable, StrBytes};
 use millrace_broker::api::limits::RECORD_KEY;
-use millrace_broker::api::{Mode, Request, TopicHandle, TopicKey};
+use millrace_broker::api::{Mode, Names, Request, TopicHandle, TopicKey};
 use millrace_runtime::{Permit, Task, pace};
 use millrace_state::Error;
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
@@ -156,10 +156,9 @@ impl Call {
                 self.session.counters().protocol_violations.add(1);
                 self.close(&malformed(self.api, self.version, error).0)
             })?;
-        match request
-            .access()
-            .map_or(Ok(()), |access| self.session.caller.check(access))
-        {
+        match request.access().map_or(Ok(()), |access| {
+            self.session.caller.check(access, Names::default)
+        }) {
             Ok(()) => Ok(request),
             Err(error) => {
                 let refusal = Box::pin(request.refused(self.version, code(&error))).await;

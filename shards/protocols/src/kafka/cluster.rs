@@ -9,8 +9,10 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::api::{FindGroupCoordinator, FindTransactionCoordinator, ListNodes};
+use millrace_model::acl::{CLUSTER_NAME, ResourceType};
 use millrace_wire::kafka::APIS;
 
+use super::acls::operation_bits;
 use super::brokers::{Broker, Brokers};
 use super::call::Call;
 use super::errors::{self, Code, Refusal};
@@ -19,21 +21,10 @@ use crate::connection::{PendingReply, Reply};
 
 pub(super) const NO_NODE: BrokerId = BrokerId(-1);
 
-/// Kafka's ACL operations, as bits.
-pub(super) mod operations {
-    pub const READ: i32 = 1 << 3;
-    pub const WRITE: i32 = 1 << 4;
-    /// Create, alter and describe, configs too.
-    const ADMINISTER: i32 = 1 << 5 | 1 << 7 | 1 << 8 | 1 << 10 | 1 << 11;
-    /// With delete.
-    pub const ON_ANY_TOPIC: i32 = ADMINISTER | 1 << 6;
-    /// With cluster actions and idempotent writes.
-    pub const ON_CLUSTER: i32 = ADMINISTER | 1 << 9 | 1 << 12;
-    pub const DESCRIBE: i32 = 1 << 8 | 1 << 10;
-
-    pub fn if_admin(call: &crate::kafka::call::Call, bits: i32) -> i32 {
-        bits * i32::from(call.session.caller.has(millrace_model::Permission::Admin))
-    }
+/// The field `cluster_authorized_operations`.
+pub(super) fn cluster_operations(call: &Call) -> i32 {
+    let allowed = (call.session.caller).operations(ResourceType::Cluster, CLUSTER_NAME);
+    operation_bits(ResourceType::Cluster, allowed)
 }
 
 fn advertised() -> ApiVersionsResponse {
@@ -79,8 +70,7 @@ pub(super) async fn describe(
         return response;
     }
     if request.include_cluster_authorized_operations {
-        response.cluster_authorized_operations =
-            operations::if_admin(&call, operations::ON_CLUSTER);
+        response.cluster_authorized_operations = cluster_operations(&call);
     }
     let broker = |Broker { id, host, port }| {
         DescribeClusterBroker::default()

@@ -8,7 +8,7 @@ use kafka_protocol::messages::{
     AlterConfigsRequest, AlterConfigsResponse, IncrementalAlterConfigsRequest,
     IncrementalAlterConfigsResponse, alter_configs_response, incremental_alter_configs_response,
 };
-use millrace_broker::api::DescribeTopicConfigs;
+use millrace_broker::api::{DescribeConfigs, DescribeTopicConfigs};
 use millrace_state::kafka_configs::{self, Config, Type};
 use millrace_state::settings::VALUE_BYTES_MAX;
 use millrace_state::topics::{Expect, TopicChange};
@@ -25,7 +25,7 @@ pub(super) const TOPIC: i8 = 2;
 type Setting = (String, String);
 
 async fn of_topic(call: &Call, name: &str) -> Result<Vec<Config>, Refusal> {
-    let topic = &call.topic(name)?;
+    let topic = &call.topic::<DescribeConfigs>(name)?.to_describe();
     Ok(call.send(DescribeTopicConfigs { topic }).await?)
 }
 

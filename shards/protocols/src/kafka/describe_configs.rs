@@ -12,7 +12,9 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use kafka_protocol::protocol::Encodable;
-use millrace_broker::api::{Caller, Describe, DescribeBroker, DescribeTopicConfigs, TopicHandle};
+use millrace_broker::api::{
+    Caller, Describe, DescribeBroker, DescribeConfigs, DescribeTopicConfigs, TopicHandle,
+};
 use millrace_runtime::{Permit, pace};
 use millrace_state::kafka_configs::{Config, Type};
 use millrace_state::topics::PARTITIONS_DEFAULT;
@@ -175,7 +177,9 @@ async fn find(
 ) -> Result<Source, Refusal> {
     let name = asked.resource_name.as_str();
     match asked.resource_type {
-        TOPIC => Ok(Source::Topic(call.topic(name)?)),
+        TOPIC => Ok(Source::Topic(
+            call.topic::<DescribeConfigs>(name)?.to_describe(),
+        )),
         // The defaults that were set for the whole cluster while it ran.
         BROKER if name.is_empty() => Ok(Source::Fixed(Rc::default())),
         BROKER if name == call.brokers().own().0.to_string() => {

@@ -3,6 +3,7 @@
 pub(super) use kafka_protocol::ResponseError as Code;
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::api::{EpochMismatch, MemberError};
+use millrace_model::acl::ResourceType;
 use millrace_model::batch::{BatchError, ErrorKind, Rule, Violation};
 use millrace_state::access::AccessError;
 use millrace_state::kafka_groups::Refusal as GroupRefusal;
@@ -93,12 +94,14 @@ pub(super) fn classify(error: &Error) -> Code {
         Error::InvalidSetting { .. } | Error::ImmutableSetting { .. } => Code::InvalidConfig,
         Error::TooFewPartitions { .. } => Code::InvalidPartitions,
         Error::RevisionConflict { .. } | Error::InvalidFilter { .. } => Code::InvalidRequest,
-        Error::Access(AccessError::Lacks { permission }) => match &**permission {
-            "topic.read" | "topic.write" => Code::TopicAuthorizationFailed,
-            "group" => Code::GroupAuthorizationFailed,
-            "transaction" => Code::TransactionalIdAuthorizationFailed,
-            _ => Code::ClusterAuthorizationFailed,
+        Error::Access(AccessError::NotAllowed { resource, .. }) => match resource {
+            ResourceType::Topic => Code::TopicAuthorizationFailed,
+            ResourceType::Group => Code::GroupAuthorizationFailed,
+            ResourceType::TransactionalId => Code::TransactionalIdAuthorizationFailed,
+            ResourceType::Cluster => Code::ClusterAuthorizationFailed,
         },
+        Error::Access(AccessError::OthersTransaction) => Code::TransactionalIdAuthorizationFailed,
+        Error::Access(AccessError::NoUsers) => Code::SecurityDisabled,
         Error::Access(AccessError::LoginRequired) => Code::ClusterAuthorizationFailed,
         Error::Access(_) => Code::InvalidRequest,
         Error::Held(_) => Code::InvalidRecord,

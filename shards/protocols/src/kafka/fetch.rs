@@ -115,7 +115,7 @@ async fn plan(
     mut lists: Lists<'_>,
 ) -> Result<Planned, FrameError> {
     let mut planner = Planner::new(call, options);
-    if planner.denial.is_none() && call.version < VERSION_MIN {
+    if call.version < VERSION_MIN {
         call.note_refused_version();
     }
     for _ in 0..lists.reader.array()? {
@@ -165,8 +165,6 @@ async fn plan_again(call: &Call, old: &Planned, options: &FetchOptions) -> Plann
 struct Planner<'a> {
     call: &'a Call,
     brokers: Brokers<'a>,
-    /// For every partition, if the caller may not fetch at all.
-    denial: Option<Code>,
     planned: Planned,
     added: u32,
     steps: usize,
@@ -186,10 +184,6 @@ impl<'a> Planner<'a> {
         Self {
             call,
             brokers: call.brokers(),
-            denial: caller
-                .check(Fetch::ACCESS)
-                .err()
-                .map(|error| Refusal::from(error).code),
             planned: Planned {
                 fetch: Fetch::new(caller, options.clone()),
                 refused: Vec::new(),
@@ -207,11 +201,10 @@ impl<'a> Planner<'a> {
 
     async fn open<'n>(&mut self, name: TopicName<&'n str>) -> Asked<'n> {
         self.pace().await;
-        let handle = match (self.denial, name) {
-            (Some(code), _) => Err(code.into()),
+        let handle = match name {
             _ if self.call.version < VERSION_MIN => Err(Code::UnsupportedVersion.into()),
-            (_, TopicName::Id(id)) => self.call.topic_with_id(Uuid::from_bytes(id)),
-            (_, TopicName::Text(name)) => self.call.topic(name).map_err(Refusal::from),
+            TopicName::Id(id) => self.call.topic_with_id(Uuid::from_bytes(id)),
+            TopicName::Text(name) => self.call.topic(name).map_err(Refusal::from),
         };
         Asked {
             name,

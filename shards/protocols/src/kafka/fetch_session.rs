@@ -5,7 +5,7 @@ use millrace_broker::api::{
     Changes, Declined, FetchChanges, FetchOptions, FetchSession, Opening, ResumeError, RowOutcome,
     SessionFrom, SessionTopic, TopicKey,
 };
-use millrace_model::{Offset, Permission};
+use millrace_model::Offset;
 use millrace_runtime::{pace, pace_nth};
 use millrace_state::Error;
 use millrace_wire::kafka::FrameError;
@@ -60,7 +60,7 @@ pub(super) async fn choose(
         true => Choice::Refuse(Code::FetchSessionIdNotFound),
         false => Choice::NoSession,
     };
-    let may_read = caller.has(Permission::TopicRead);
+    let may_read = caller.may_read_some_topic();
     if id != 0 && !(is_resumed && may_read) {
         FetchSession::close(caller, id);
     }

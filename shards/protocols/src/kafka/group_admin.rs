@@ -14,18 +14,17 @@ use kafka_protocol::messages::{
 use millrace_broker::api::{
     CoordinatedGroups, DeleteGroup, DescribeKafkaGroup, GroupAdminError, ListCoordinatedGroups,
 };
+use millrace_model::acl::ResourceType;
 use millrace_runtime::{collect_paced, pace};
 use millrace_state::Error;
 use millrace_state::kafka_groups::{Description, Member, Phase};
 
+use super::acls::operation_bits;
 use super::call::Call;
 use super::errors::{Code, group_code};
 use super::listing::Listing;
 use super::text::text;
 use crate::connection::Reply;
-
-/// The bits of read, delete and describe: all that can be done to a group.
-const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8;
 
 pub(super) async fn list(call: Call, request: ListGroupsRequest) -> ListGroupsResponse {
     let filter = request
@@ -71,7 +70,8 @@ pub(super) async fn describe(call: Call, request: DescribeGroupsRequest) -> Repl
             Err(error) => DescribedGroup::default().with_error_code(group_code(&error)),
         };
         if request.include_authorized_operations {
-            group.authorized_operations = ALL_OPERATIONS;
+            let allowed = call.session.caller.operations(ResourceType::Group, name);
+            group.authorized_operations = operation_bits(ResourceType::Group, allowed);
         }
         groups.push(group.with_group_id(name.clone())).await;
     }

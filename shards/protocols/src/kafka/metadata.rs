@@ -9,17 +9,19 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse, TopicName};
 use kafka_protocol::protocol::Encodable;
-use millrace_broker::api::{Describe, DescribeBroker, DescribeCluster, ListTopics, TopicHandle};
+use millrace_broker::api::{Describe, DescribeCluster, ListTopics, TopicHandle};
+use millrace_model::LaneId;
+use millrace_model::acl::ResourceType;
 use millrace_model::topic::is_valid_topic_name;
-use millrace_model::{LaneId, Permission};
 use millrace_runtime::pace;
+use millrace_state::Error;
 use millrace_state::topics::RESERVED_NAME;
-use millrace_state::{Error, Operation};
 use millrace_wire::kafka::put_length;
 
+use super::acls::operation_bits;
 use super::brokers::{Broker, Brokers};
 use super::call::Call;
-use super::cluster::{NO_NODE, operations};
+use super::cluster::{NO_NODE, cluster_operations};
 use super::decode::Form;
 use super::encode::Encoded;
 use super::errors::{self, Code};
@@ -86,8 +88,7 @@ pub(super) async fn metadata(call: Call, mut request: MetadataRequest) -> Reply 
         .with_cluster_id(Some(brokers.cluster_id()))
         .with_controller_id(brokers.controller());
     if request.include_cluster_authorized_operations {
-        response.cluster_authorized_operations =
-            operations::if_admin(&call, operations::ON_CLUSTER);
+        response.cluster_authorized_operations = cluster_operations(&call);
     }
     topics.reply(response, |it| &mut it.topics)
 }
@@ -99,9 +100,7 @@ async fn find_each(
     wants_creation: bool,
 ) -> Vec<Found> {
     let caller = &call.session.caller;
-    let may_create = wants_creation
-        && caller.has(Permission::Admin)
-        && (caller.send(DescribeBroker).await).is_ok_and(|it| it.auto_creates_topics);
+    let may_create = wants_creation && caller.auto_creates_topics();
     let named = asked
         .iter()
         .filter(|it| it.topic_id.is_nil())
@@ -140,7 +139,7 @@ fn find(
     refused: Option<&BTreeMap<TopicName, Code>>,
 ) -> Result<TopicHandle<Describe>, i16> {
     match (call.topic(name), refused) {
-        // As in Kafka, a caller who may describe no topic gets the same answer for every name.
+        // As in Kafka, a name that the caller may not describe is refused before all else.
         (Err(Error::TopicNotFound { .. } | Error::NotReady), _) if !is_valid_topic_name(name) => {
             Err(errors::code(&Error::InvalidTopicName))
         }
@@ -203,12 +202,8 @@ impl TopicWriter<'_> {
         if !self.with_operations {
             return NOT_ASKED;
         }
-        let allowed =
-            |operation, bit| bit * i32::from(self.call.session.caller.may(topic, operation));
-        operations::DESCRIBE
-            | operations::if_admin(self.call, operations::ON_ANY_TOPIC)
-            | allowed(Operation::Read, operations::READ)
-            | allowed(Operation::Write, operations::WRITE)
+        let allowed = self.call.session.caller.operations_on(topic);
+        operation_bits(ResourceType::Topic, allowed)
     }
 }
 

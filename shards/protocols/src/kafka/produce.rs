@@ -7,8 +7,7 @@ use kafka_protocol::messages::produce_response::{
 };
 use kafka_protocol::messages::{ProduceResponse, TopicName};
 use millrace_broker::api::{
-    Acks, BatchRules, CheckTransaction, Publish, PublishError, Records, Request as _, Routing,
-    Write, steps,
+    Acks, BatchRules, Publish, PublishError, Records, Routing, Write, steps,
 };
 use millrace_model::ProducerId;
 use millrace_model::batch::{Batch, BatchError, Violation};
@@ -34,17 +33,20 @@ const ELEMENTS_LIGHT: usize = 16;
 const RECORD_ERRORS_MAX: usize = 4096;
 
 /// The fields that precede the topics.
-struct Preamble {
-    is_transactional: bool,
+struct Preamble<'a> {
+    transactional_id: Option<&'a [u8]>,
     acks: i16,
 }
 
-impl Preamble {
-    fn read(reader: &mut Reader<'_>, version: i16) -> Result<Self, FrameError> {
-        let is_transactional = version >= 3 && reader.string()?.is_some();
+impl<'a> Preamble<'a> {
+    fn read(reader: &mut Reader<'a>, version: i16) -> Result<Self, FrameError> {
+        let transactional_id = match version {
+            3.. => reader.string()?,
+            _ => None,
+        };
         let (acks, _timeout_ms) = (reader.i16()?, reader.i32()?);
         Ok(Self {
-            is_transactional,
+            transactional_id,
             acks,
         })
     }
@@ -54,13 +56,8 @@ impl Preamble {
             call.note_refused_version();
             return Err(Code::UnsupportedVersion.into());
         }
-        let caller = &call.session.caller;
-        if self.is_transactional {
-            caller.check(CheckTransaction::ACCESS)?;
-        }
-        caller.check(Publish::ACCESS)?;
         match self.acks {
-            -1..=1 if self.is_transactional => Ok(Acks::All),
+            -1..=1 if self.transactional_id.is_some() => Ok(Acks::All),
             -1 => Ok(Acks::All),
             0 => Ok(Acks::None),
             1 => Ok(Acks::Leader),
@@ -155,6 +152,8 @@ pub(super) async fn serve(
                     topic,
                     partition: number.into(),
                     records,
+                    transactional_id: (preamble.transactional_id)
+                        .and_then(|id| str::from_utf8(id).ok()),
                     acks,
                     routing: Routing::Redirect,
                     permit,
@@ -194,12 +193,15 @@ fn record_error(violation: &Violation) -> BatchIndexAndErrorMessage {
         .with_batch_index_error_message(Some(text(violation.to_string())))
 }
 
-fn producer(batch: &Batch<'_>, preamble: &Preamble) -> Result<Producer<Box<str>>, Refusal> {
+fn producer(batch: &Batch<'_>, preamble: &Preamble<'_>) -> Result<Producer<Box<str>>, Refusal> {
     let invalid = |reason: &'static str| Err(Refusal::new(Code::InvalidRecord, reason));
     let (id, epoch) = (batch.producer_id(), batch.producer_epoch());
     match u32::try_from(batch.base_sequence()) {
         Ok(sequence)
-            if batch.is_transactional() && preamble.is_transactional && id >= 0 && epoch >= 0 =>
+            if batch.is_transactional()
+                && preamble.transactional_id.is_some()
+                && id >= 0
+                && epoch >= 0 =>
         {
             Ok(Producer::Transactional {
                 id: ProducerId(id),

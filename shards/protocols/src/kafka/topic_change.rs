@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kafka_protocol::messages::TopicName;
 use millrace_broker::api::{ChangeTopics, Describe, Feedback, TopicHandle};
+use millrace_model::acl::{AclOperation, ResourceType};
 use millrace_model::topic::is_valid_topic_name;
 use millrace_runtime::pace;
 use millrace_state::topics::{Expect, RESERVED_NAME, TopicChange};
@@ -56,7 +57,7 @@ impl<'a> Batch<'a> {
     }
 }
 
-fn refusal(call: &Call, error: Error) -> Refusal {
+pub(super) fn refusal(call: &Call, error: Error) -> Refusal {
     match error {
         Error::OverQuota if feedback(call.api.key, call.version) == Feedback::PauseAndRefusal => {
             let reason = "controller_mutation_rate is exceeded; retry after the throttle time";
@@ -109,12 +110,18 @@ pub(super) async fn create_missing<'a>(
         while missing.len() < Batch::TOPICS
             && let Some(name) = names.next()
         {
-            let is_missing = matches!(
-                call.topic::<Describe>(name),
-                Err(Error::TopicNotFound { .. })
-            );
+            let allowed = call.session.caller.operations(ResourceType::Topic, name);
+            let is_missing = allowed.has(AclOperation::Describe)
+                && matches!(
+                    call.topic::<Describe>(name),
+                    Err(Error::TopicNotFound { .. })
+                );
             if is_missing && is_valid_topic_name(name) && name.as_str() != RESERVED_NAME {
-                missing.insert(name);
+                match allowed.has(AclOperation::Create) {
+                    true => _ = missing.insert(name),
+                    // Its client waits for somebody else to create it.
+                    false => _ = refused.insert(name.clone(), Code::UnknownTopicOrPartition),
+                }
             }
             pace().await;
         }

@@ -14,6 +14,7 @@ use kafka_protocol::messages::{
     CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
 };
 use millrace_broker::api::{Describe, DescribeTopicConfigs, TopicHandle};
+use millrace_model::acl::AclOperation;
 use millrace_model::topic::is_valid_topic_name;
 use millrace_runtime::pace;
 use millrace_state::Error;
@@ -94,10 +95,13 @@ pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> Reply {
                 result.num_partitions = topic.partitions.len() as i32;
                 let copies = call.brokers().replicas(topic.partitions[0].lane).all.len();
                 result.replication_factor = copies as i16;
-                count_left -= result
-                    .configs
-                    .insert(created_configs(&call, topic, count_left).await)
-                    .len();
+                let allowed = call.session.caller.operations_on(topic);
+                if allowed.has(AclOperation::DescribeConfigs) {
+                    let configs = created_configs(&call, topic, count_left).await;
+                    count_left -= result.configs.insert(configs).len();
+                } else if call.version >= 5 {
+                    result.topic_config_error_code = Code::TopicAuthorizationFailed.code();
+                }
             }
             (result.error_code, result.error_message) = call.outcome(created);
             results.push_leaf(result).await;

@@ -67,7 +67,10 @@ fn code<T>(call: &Call, result: &Result<T, Error>) -> i16 {
         Error::Transaction(TxnError::Fenced { .. } | TxnError::Revoked) if knows_fenced => {
             Code::ProducerFenced
         }
-        Error::Transaction(_) | Error::Group(_) | Error::LimitExceeded { .. } => {
+        Error::Transaction(_)
+        | Error::Group(_)
+        | Error::Access(_)
+        | Error::LimitExceeded { .. } => {
             return call.error_code(error.clone());
         }
         Error::NotLeader { .. } => Code::NotCoordinator,

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use millrace_broker::api::{FindTransactionCoordinator, Request as _, Routing};
+use millrace_broker::api::{FindTransactionCoordinator, Names, Request as _, Routing};
 use millrace_model::Outcome;
 use millrace_model::compression::Codec;
 use millrace_runtime::{Permit, pace};
@@ -160,7 +160,8 @@ fn is_crq2(command: Command, payload: &[u8]) -> bool {
     }
 }
 
-/// Checks a request's inline credentials, and then its command's permissions.
+/// Checks a request's inline credentials, and then that its caller has the rights of its command on
+/// something.
 ///
 /// A refusal for lack of a right comes before one for a bad field, so the caller is checked before the
 /// fields are read. The broker checks again when the request is sent.
@@ -193,5 +194,11 @@ async fn admit(call: &Call, request: &mut Request<'_>, permit: &Permit) -> Resul
     ) {
         strip_credentials(call, request);
     }
-    Ok(needs.iter().try_for_each(|access| caller.check(*access))?)
+    let text = |name| str::from_utf8(given(request, name)?).ok();
+    let names = || Names {
+        topic: text("topic"),
+        group: text("group"),
+        transactional_id: text("transactional_id"),
+    };
+    Ok((needs.iter()).try_for_each(|access| caller.check(*access, names))?)
 }

@@ -9,8 +9,8 @@ use millrace_wire::v2::{Command, Request};
 
 use super::call::{Call, Handled};
 use super::{
-    backup, cluster, consume, events, fetch_records, find, group_admin, groups, halves, login,
-    publish, queues, quotas, routes, stream, topics, transaction_admin, transactions, users,
+    acls, backup, cluster, consume, events, fetch_records, find, group_admin, groups, halves,
+    login, publish, queues, quotas, routes, stream, topics, transaction_admin, transactions, users,
 };
 use crate::connection::{PendingReply, Reply};
 
@@ -123,6 +123,8 @@ commands! { |call, Input { payload, request, permit, round_robin }, fields|
     LIST_USERS [ListUsers] => users::list(call);
     CHANGE_USER [ChangeUser] => users::change(call, fields);
     SET_TOKEN [SetToken] => users::set_token(call, fields);
+    LIST_ACLS [ListUsers] => acls::list(call, fields);
+    CHANGE_ACLS [AddAcls] => acls::change(call, fields);
     LIST_QUOTAS [ListQuotas] => quotas::list(call);
     CHANGE_QUOTAS [ChangeQuotas] => quotas::change(call, fields);
     BACKUP [BeginBackup] => backup::open(call);

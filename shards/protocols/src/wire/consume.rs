@@ -1,5 +1,6 @@
 //! Reads that get one answer: CONSUME, BROWSE_MESSAGES and CHECK_EPOCH.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_broker::api::{
@@ -41,6 +42,8 @@ pub(super) struct Cursor {
     pub window: Window,
     filter: Filter,
     isolation: Isolation,
+    /// `None` if it only browses.
+    group: Option<Arc<str>>,
 }
 
 /// One CBV2 batch, framed.
@@ -73,6 +76,7 @@ impl Cursor {
             window,
             filter: Filter::default(),
             isolation: Isolation::Committed,
+            group: None,
         })
     }
 
@@ -93,7 +97,7 @@ impl Cursor {
                 past_end_fails: false,
                 isolation: self.isolation,
                 filter: self.filter.clone(),
-                is_for_group: self.call.command != Command::BROWSE_MESSAGES,
+                group: self.group.clone(),
             };
             let mut fetch = Fetch::new(&caller, options);
             fetch.add(
@@ -253,6 +257,7 @@ impl Subscription {
         };
         let cursor = Cursor {
             isolation,
+            group: Some(group.as_str().into()),
             filter: filter(fields)?.unwrap_or_default(),
             ..Cursor::new(call, topic, fields.required("partition")?, window)?
         };

@@ -3,7 +3,8 @@
 //! SDKs search an error's text, so the errors that they act on carry their fields and no prose.
 
 use millrace_broker::api::PublishError;
-use millrace_state::access::AccessError;
+use millrace_model::acl::ResourceType;
+use millrace_state::access::{AccessError, Permission};
 use millrace_state::held::HeldError;
 use millrace_state::queues::QueueError;
 use millrace_state::streams::StreamError;
@@ -192,14 +193,29 @@ fn translate_queue(error: &QueueError) -> TypedError {
 
 fn translate_access(error: &AccessError, command: Command) -> TypedError {
     let new = TypedError::new;
+    let lacks = |permission: Permission| {
+        let typed = new("NOT_AUTHORIZED_FOR_OPERATION").with("command", command);
+        typed.with("permission", permission.name())
+    };
     match error {
         AccessError::LoginRequired => {
             return new("authentication_required").with("command", command);
         }
-        AccessError::Lacks { permission } => {
-            let typed = new("NOT_AUTHORIZED_FOR_OPERATION").with("command", command);
-            return typed.with("permission", permission);
-        }
+        AccessError::NotAllowed {
+            resource: ResourceType::Topic,
+            operation,
+            name: Some(name),
+        } => new("NOT_AUTHORIZED_FOR_TOPIC")
+            .with("topic", escape(name))
+            .with("operation", operation),
+        AccessError::NotAllowed {
+            resource,
+            operation,
+            ..
+        } => lacks(Permission::including(*resource, *operation)),
+        AccessError::OthersTransaction => lacks(Permission::Transaction),
+        AccessError::InvalidAcl { .. } => new("invalid_acls"),
+        AccessError::NoUsers => new("user_change_rejected"),
         AccessError::InvalidName => new("invalid_name"),
         AccessError::UserExists => new("user_already_exists"),
         AccessError::UserNotFound | AccessError::CredentialNotFound => new("user_not_found"),

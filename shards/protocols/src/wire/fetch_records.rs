@@ -104,7 +104,7 @@ fn options_of(request: &FetchRecords<'_>, arrived: Duration) -> Result<FetchOpti
         past_end_fails: true,
         isolation: Isolation::Committed,
         filter: Filter::parse(Some(request.filter.tags), Some(request.filter.sql))?,
-        is_for_group: false,
+        group: None,
     })
 }
 

@@ -1,6 +1,7 @@
 //! The Wire v2 adapter. `commands` lists what it serves, and each other file decodes some of those
 //! commands, sends their requests, and encodes the replies.
 
+mod acls;
 mod adapter;
 mod backup;
 mod batches;

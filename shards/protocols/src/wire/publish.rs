@@ -72,6 +72,7 @@ pub(super) async fn serve(
         Acks::All => api::Acks::All,
     };
     let publish = Publish {
+        transactional_id: None,
         topic,
         partition,
         records,

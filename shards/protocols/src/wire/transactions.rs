@@ -259,6 +259,7 @@ pub(super) async fn publish(call: &Call, fields: Fields<'_, '_>, permit: &Rc<Per
     let bytes = stored?.batches.swap_remove(0).bytes;
     let records = Records::Built(vec![NewBatch::new(bytes, 1, producer(&who, sequence))]);
     let publish = Publish {
+        transactional_id: None,
         topic: topic.clone(),
         partition: partition.into(),
         records,
@@ -299,6 +300,7 @@ pub(super) async fn publish_records(call: &Call, payload: &[u8], permit: &Rc<Per
         rules: BatchRules::Wire,
     };
     let publish = Publish {
+        transactional_id: None,
         topic,
         partition: request.partition.into(),
         records,

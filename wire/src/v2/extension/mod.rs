@@ -3,6 +3,7 @@
 //! A binary request starts with the version of its layout, and its reply has
 //! the same layout version. JSON replies may gain keys.
 
+mod acl;
 mod fetch;
 mod find;
 mod group;
@@ -15,6 +16,7 @@ mod topic;
 mod transaction;
 mod user;
 
+pub use acl::{ACLS_TEXT_BYTES_MAX, AclList};
 pub use fetch::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchReplyWriter, FetchedData,
     FetchedPartition, FilterText, LogRange, SessionFetch, decode_fetch_reply, decode_session_reply,

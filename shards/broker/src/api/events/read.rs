@@ -2,12 +2,12 @@
 
 use std::rc::Rc;
 
-use millrace_model::Permission;
+use millrace_model::acl::AclOperation;
 use millrace_runtime::{Permit, pace};
 use millrace_state::Error;
 
 use super::handle::EventStreamHandle;
-use crate::api::access::Access;
+use crate::api::access::{Access, Names, Need};
 use crate::api::handles::Read;
 use crate::api::request::Request;
 use crate::api::scope::Scope;
@@ -29,7 +29,7 @@ pub struct GetStreamVersion<'a> {
 }
 
 impl Request for GetStreamVersion<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Read)]);
     type Reply = u64;
     type Error = Error;
 
@@ -68,7 +68,7 @@ pub struct Events {
 }
 
 impl<F: AsyncFnMut(&Stored) -> Result<usize, Error>> Request for ReadEvents<'_, F> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Read)]);
     type Reply = Events;
     type Error = Error;
 
@@ -90,7 +90,11 @@ impl<F: AsyncFnMut(&Stored) -> Result<usize, Error>> ReadEvents<'_, F> {
         scope.touch(self.stream.location.place.lane);
         let work = self.read_in_budget(scope, ratio);
         let events = scope
-            .read(Self::ACCESS.permissions, std::iter::once(topic), work)
+            .read(
+                (Self::ACCESS, Names::default()),
+                std::iter::once(topic),
+                work,
+            )
             .await??;
         scope.charge_read(topic, events.event_bytes + events.snapshot_bytes());
         Ok(events)

@@ -3,14 +3,15 @@
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
+use millrace_model::Offset;
+use millrace_model::acl::AclOperation;
 use millrace_model::event::header;
-use millrace_model::{Offset, Permission};
 use millrace_replication::STORED_BYTES_MAX;
 use millrace_state::Error;
 
 use super::handle::EventStreamHandle;
 use super::read::{Events, JSON_RATIO, ReadEvents};
-use crate::api::access::Access;
+use crate::api::access::{Access, Need};
 use crate::api::handles::Read;
 use crate::api::request::Request;
 use crate::api::scope::Scope;
@@ -85,7 +86,7 @@ pub struct ProveReplay<'a> {
 }
 
 impl Request for ProveReplay<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Read)]);
     type Reply = ReplayProof;
     type Error = ReplayError;
 
@@ -180,7 +181,7 @@ pub struct ReplayRange {
 }
 
 impl<F: AsyncFnMut(&Stored) -> Result<usize, Error>> Request for ReadReplayRange<'_, F> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Read)]);
     type Reply = ReplayRange;
     type Error = ReplayError;
 

@@ -2,7 +2,8 @@
 
 use std::rc::Rc;
 
-use millrace_model::{Offset, Permission};
+use millrace_model::Offset;
+use millrace_model::acl::AclOperation;
 use millrace_replication::inflate::steps;
 use millrace_replication::key_index;
 use millrace_runtime::{Permit, Task};
@@ -12,7 +13,7 @@ use millrace_state::settings::Durability;
 use millrace_state::streams::{Identity, StreamError};
 
 use super::handle::EventStreamHandle;
-use crate::api::access::Access;
+use crate::api::access::{Access, Need};
 use crate::api::handles::{TopicHandle, Write};
 use crate::api::publish::{Acks, Publish, PublishError, Publishing, Records};
 use crate::api::request::Request;
@@ -113,6 +114,7 @@ impl Request for AppendEvent<'_> {
             topic: self.topic,
             partition: stream.partition.into(),
             records: Records::Built(vec![batch]),
+            transactional_id: None,
             acks: Acks::All,
             routing: Routing::Forward,
             permit: self.permit,
@@ -146,7 +148,7 @@ pub enum SnapshotError {
 }
 
 impl Request for SaveSnapshot<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicWrite]);
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Write)]);
     type Reply = Task<Result<(), Error>>;
     type Error = SnapshotError;
 

@@ -3,7 +3,8 @@
 
 use std::rc::Rc;
 
-use millrace_model::{Offset, Permission};
+use millrace_model::Offset;
+use millrace_model::acl::AclOperation;
 use millrace_runtime::pace;
 use millrace_state::filter::Filter;
 use millrace_state::offsets::Commit;
@@ -12,7 +13,7 @@ use millrace_state::{Error, GroupError, Placement};
 use super::coordinator::send;
 use super::describe::{GroupDetails, describe_after_change};
 use super::error::GroupAdminError;
-use crate::api::access::Access;
+use crate::api::access::{Access, Names, Need};
 use crate::api::handles::{Describe, TopicHandle};
 use crate::api::request::Request;
 use crate::api::scope::Scope;
@@ -41,9 +42,13 @@ pub struct ResetGroup<'a> {
 }
 
 impl Request for ResetGroup<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Delete)]);
     type Reply = GroupDetails;
     type Error = GroupAdminError;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     fn cost(&self, _: &Scope) -> usize {
         self.partition.map_or(self.topic.partitions.len(), |_| 1) * COMMIT_BYTES
@@ -89,10 +94,13 @@ impl Request for ResetGroup<'_> {
             // A queue group's reset creates no consumer group, and spares one on other topics.
             only_if_consumed: queue_group.is_some(),
         };
-        send(scope, group, call).await?;
-        if let Some(id) = queue_group {
-            queues.reset(id, places.into_iter().zip(offsets)).await?;
+        let mut reset = send(scope, group, call).await;
+        if let (Ok(()), Some(id)) = (&reset, queue_group) {
+            reset = queues.reset(id, places.into_iter().zip(offsets)).await;
         }
+        let detail = format_args!("topic={} to={to:?}", topic.name);
+        scope.audit_change("group.reset", group, detail, &reset);
+        reset?;
         tracing::info!(
             ?group,
             topic = topic.name,
@@ -110,9 +118,13 @@ pub struct SetGroupFilter<'a> {
 }
 
 impl Request for SetGroupFilter<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::AlterConfigs)]);
     type Reply = GroupDetails;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let Self { group, filter } = self;
@@ -120,7 +132,9 @@ impl Request for SetGroupFilter<'_> {
             group: group.to_owned(),
             filter: filter.clone(),
         };
-        send(scope, group, call).await?;
+        let set = send(scope, group, call).await;
+        scope.audit_change("group.filter", group, &filter, &set);
+        set?;
         tracing::info!(?group, filter = ?filter.to_string(), "a group's filter was set");
         Ok(describe_after_change(scope, group).await)
     }
@@ -132,17 +146,26 @@ pub struct DeleteGroup<'a> {
 }
 
 impl Request for DeleteGroup<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Delete)]);
     type Reply = ();
     type Error = GroupAdminError;
 
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, GroupAdminError> {
         let group = self.group.to_owned();
-        let had_consumers = match send(scope, self.group, service::DeleteGroup { group }).await {
+        let deleted = send(scope, self.group, service::DeleteGroup { group }).await;
+        scope.audit_change("group.delete", self.group, "consumers", &deleted);
+        let had_consumers = match deleted {
             Err(Error::Group(GroupError::NotFound)) => false,
             deleted => deleted.map(|()| true)?,
         };
         let had_queues = scope.services().queues.admin.delete(self.group).await;
+        if had_queues != Ok(false) {
+            scope.audit_change("group.delete", self.group, "queues", &had_queues);
+        }
         match had_queues.map_err(GroupAdminError::Queues)? || had_consumers {
             true => Ok(()),
             false => Err(Error::from(GroupError::NotFound).into()),

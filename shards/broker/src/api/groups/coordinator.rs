@@ -1,7 +1,6 @@
 //! The way from a request to its group's coordinator.
 
-use std::sync::Arc;
-
+use millrace_model::acl::{AclOperation, ResourceType};
 use millrace_state::{Error, Operation};
 
 use crate::api::scope::Scope;
@@ -36,7 +35,7 @@ pub async fn send_without_redirect<C: Call>(
     })
 }
 
-/// As [`send`], for a call that the coordinator checks against the policies of the group's topics.
+/// As [`send`], for a call that the coordinator checks against the group's topics.
 /// `topic` is the one that the caller named, if any.
 pub async fn send_as_reader<C: Call>(
     scope: &Scope,
@@ -45,22 +44,25 @@ pub async fn send_as_reader<C: Call>(
     call: C,
 ) -> Result<C::Reply, Error> {
     let find = |name| scope.router.catalog().topic(name).cloned();
+    if let Some(name) = topic {
+        scope.authorize_name(ResourceType::Topic, name, AclOperation::Read)?;
+    }
     // The coordinator reports a missing topic, in the order that the protocol lays down.
     if let Some(Ok(topic)) = topic.map(find) {
         scope.authorize(&topic, Operation::Read)?;
     }
-    send(scope, group, call).await.map_err(|error| match error {
-        Error::Denied { .. } => {
-            scope.shared.counters.denials.add(1);
-            error
-        }
-        // A partition that is gone was deleted with its topic, unless the topic is still there.
-        Error::PartitionRetired => topic.and_then(|name| find(name).err()).unwrap_or(error),
-        error => error,
-    })
+    let sent = send(scope, group, call).await;
+    sent.inspect_err(|error| note_closed_topic(scope, error))
+        .map_err(|error| match error {
+            // A partition that is gone was deleted with its topic, unless the topic is still there.
+            Error::PartitionRetired => topic.and_then(|name| find(name).err()).unwrap_or(error),
+            error => error,
+        })
 }
 
-/// `None` is anonymous.
-pub fn user_name(scope: &Scope) -> Option<Arc<str>> {
-    scope.user().map(|user| user.name.clone())
+/// Notes the denial, if a coordinator has refused the caller for one of its group's topics.
+pub(in crate::api) fn note_closed_topic(scope: &Scope, error: &Error) {
+    if let Error::Denied { .. } = error {
+        scope.note_denial(ResourceType::Topic, AclOperation::Read, None);
+    }
 }

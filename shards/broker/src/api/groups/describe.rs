@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_model::Permission;
+use millrace_model::acl::{AclOperation, ResourceType};
 use millrace_model::queue::QueueDescription;
 use millrace_runtime::{collect_paced, join_all, pace};
 use millrace_state::groups::Subscription;
@@ -13,8 +13,8 @@ use millrace_state::{Error, GroupError, LaneId};
 
 use super::coordinator::send;
 use super::error::GroupAdminError;
-use crate::api::access::Access;
-use crate::api::request::Request;
+use crate::api::access::{Access, Names, Need};
+use crate::api::request::{Request, retain_paced};
 use crate::api::scope::Scope;
 use crate::routing::Routing;
 use crate::services::groups as service;
@@ -27,11 +27,17 @@ use crate::services::groups::{
 const GROUP_BYTES: usize = 192;
 const POSITION_BYTES: usize = 320;
 
-/// Lists the names of all the cluster's groups.
+/// As in Kafka, whoever may describe the cluster is shown every group's name.
+fn is_listed(scope: &Scope, group: &str) -> bool {
+    let (rights, operation) = (scope.rights(), AclOperation::Describe);
+    rights.on_cluster().has(operation) || rights.on(ResourceType::Group, group).has(operation)
+}
+
+/// Lists the names of all the cluster's groups that the caller may describe.
 pub struct ListGroups;
 
 impl Request for ListGroups {
-    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    const ACCESS: Access = Access::needs(&[Need::some_group(AclOperation::Describe)]);
     type Reply = BTreeSet<String>;
     type Error = Error;
 
@@ -40,10 +46,11 @@ impl Request for ListGroups {
     }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
-        let mut names = group_names(&scope.router).await?;
-        let catalog = scope.router.catalog();
-        for group in catalog.queue_groups().iter() {
-            names.insert(group.name.clone());
+        let (consumers, catalog) = (group_names(&scope.router).await?, scope.router.catalog());
+        let queues = catalog.queue_groups().iter().map(|it| it.name.clone());
+        let mut names = BTreeSet::new();
+        for name in consumers.into_iter().chain(queues) {
+            names.extend(Some(name).filter(|name| is_listed(scope, name)));
             pace().await;
         }
         Ok(names)
@@ -62,7 +69,7 @@ pub struct CoordinatedGroups {
 pub struct ListCoordinatedGroups;
 
 impl Request for ListCoordinatedGroups {
-    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    const ACCESS: Access = Access::LOGIN;
     type Reply = CoordinatedGroups;
     type Error = Error;
 
@@ -104,6 +111,7 @@ impl Request for ListCoordinatedGroups {
                 Err(error) => listed.error = Some(error),
             }
         }
+        retain_paced(&mut listed.groups, |(name, _)| is_listed(scope, name)).await;
         Ok(listed)
     }
 }
@@ -121,9 +129,13 @@ pub struct GetGroupStatus<'a> {
 }
 
 impl Request for GetGroupStatus<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Describe)]);
     type Reply = GroupStatus;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let mut view = find(scope, self.group, false).await?.view;
@@ -152,9 +164,13 @@ pub struct DescribeGroup<'a> {
 }
 
 impl Request for DescribeGroup<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Describe)]);
     type Reply = GroupDetails;
     type Error = GroupAdminError;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, GroupAdminError> {
         if self.waits_for_stable {
@@ -261,9 +277,13 @@ pub struct DescribeKafkaGroup<'a> {
 }
 
 impl Request for DescribeKafkaGroup<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Describe)]);
     type Reply = Option<Description>;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let group = self.group.to_owned();
@@ -319,24 +339,14 @@ async fn hide_closed_topics(scope: &Scope, view: &mut Option<GroupView>) {
     }
 }
 
-async fn retain_paced<T>(items: &mut Vec<T>, keeps: impl Fn(&T) -> bool) {
-    let mut kept = 0;
-    for at in 0..items.len() {
-        if keeps(&items[at]) {
-            items.swap(kept, at);
-            kept += 1;
-        }
-        pace().await;
-    }
-    items.truncate(kept);
-}
-
 /// Whether the caller may see this name. A member may subscribe to a topic that does not exist.
 fn is_visible(scope: &Scope, name: &str) -> bool {
     match scope.router.catalog().topic(name) {
         Ok(topic) => scope.may_describe(topic),
-        Err(Error::TopicNotFound { .. }) => scope.has(Permission::TopicUse),
-        Err(_) => scope.has(Permission::Admin),
+        Err(Error::TopicNotFound { .. }) => {
+            scope.may_on(ResourceType::Topic, name, AclOperation::Describe)
+        }
+        Err(_) => scope.rights().is_administrator(),
     }
 }
 

@@ -1,11 +1,11 @@
-//! The members of Kafka groups. They assign partitions among themselves, so a topic's policy applies
+//! The members of Kafka groups. They assign partitions among themselves, so the right to a topic is checked
 //! only when they fetch or commit.
 
 use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_lite::future::or;
-use millrace_model::Permission;
+use millrace_model::acl::AclOperation;
 use millrace_runtime::pace;
 use millrace_state::kafka_groups::{Caller, Join, Joined, MEMBERS_MAX, Refusal, Sync, Synced};
 use millrace_state::offsets::check_group_name;
@@ -13,7 +13,7 @@ use millrace_state::{Error, Outcome};
 
 use super::coordinator::send;
 use super::error::MemberError;
-use crate::api::access::Access;
+use crate::api::access::{Access, Names, Need};
 use crate::api::request::Request;
 use crate::api::scope::Scope;
 use crate::services::groups as service;
@@ -26,9 +26,13 @@ pub struct JoinKafkaGroup {
 }
 
 impl Request for JoinKafkaGroup {
-    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Read)]);
     type Reply = Joined;
     type Error = MemberError;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(&self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, MemberError> {
         check_group_name(&self.group)?;
@@ -44,9 +48,13 @@ pub struct SyncKafkaGroup {
 }
 
 impl Request for SyncKafkaGroup {
-    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Read)]);
     type Reply = Synced;
     type Error = MemberError;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(&self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, MemberError> {
         check_group_name(&self.group)?;
@@ -68,9 +76,13 @@ pub struct KafkaHeartbeat<'a> {
 }
 
 impl Request for KafkaHeartbeat<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Read)]);
     type Reply = ();
     type Error = MemberError;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, MemberError> {
         check_group_name(self.group)?;
@@ -89,9 +101,13 @@ pub struct LeaveKafkaGroup<'a> {
 }
 
 impl Request for LeaveKafkaGroup<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Read)]);
     type Reply = Vec<Result<(), Refusal>>;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         check_group_name(self.group)?;

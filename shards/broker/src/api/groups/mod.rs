@@ -13,6 +13,7 @@ mod offsets;
 mod wire;
 
 pub use admin::{DeleteGroup, ResetGroup, ResetTo, SetGroupFilter};
+pub(super) use coordinator::note_closed_topic;
 pub(super) use describe::hide_subscription;
 pub use describe::{
     CoordinatedGroups, DescribeGroup, DescribeKafkaGroup, GetGroupStatus, GroupDetails,

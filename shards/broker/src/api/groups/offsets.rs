@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use millrace_model::{Offset, Permission};
+use millrace_model::Offset;
+use millrace_model::acl::AclOperation;
 use millrace_runtime::pace;
 use millrace_state::kafka_groups::Caller;
 use millrace_state::offsets::{Commit, Committed, METADATA_BYTES_MAX};
 use millrace_state::{Error, GroupError, PartitionId};
 
-use super::coordinator::{send, send_as_reader, send_without_redirect, user_name};
+use super::coordinator::{send, send_as_reader, send_without_redirect};
 use super::error::MemberError;
-use crate::api::access::Access;
+use crate::api::access::{Access, Names, Need};
 use crate::api::handles::{Describe, Read, TopicHandle};
 use crate::api::request::Request;
 use crate::api::scope::Scope;
@@ -73,9 +74,16 @@ pub struct CommitOffsets<'a> {
 }
 
 impl Request for CommitOffsets<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group, Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[
+        Need::group(AclOperation::Read),
+        Need::some_topic(AclOperation::Read),
+    ]);
     type Reply = ();
     type Error = MemberError;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, MemberError> {
         let (committer, topic) = match self.committer {
@@ -89,7 +97,7 @@ impl Request for CommitOffsets<'_> {
         let call = service::CommitOffsets {
             group: self.group.to_owned(),
             committer,
-            user: user_name(scope),
+            user: scope.subject()?,
             commits,
             cleared,
         };
@@ -140,9 +148,13 @@ pub struct FetchOffsets<'a> {
 }
 
 impl Request for FetchOffsets<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Describe)]);
     type Reply = FetchedOffsets;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     fn cost(&self, scope: &Scope) -> usize {
         let all = || scope.router.catalog().partition_count();
@@ -218,9 +230,13 @@ pub struct DeleteOffsets<'a> {
 }
 
 impl Request for DeleteOffsets<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    const ACCESS: Access = Access::needs(&[Need::group(AclOperation::Delete)]);
     type Reply = BTreeSet<String>;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let mut by_topic: BTreeMap<String, Vec<PartitionId>> = BTreeMap::new();
@@ -230,12 +246,11 @@ impl Request for DeleteOffsets<'_> {
             by_topic.entry(topic.name.clone()).or_default().extend(id);
             pace().await;
         }
-        let group = self.group.to_owned();
-        send(
-            scope,
-            self.group,
-            service::DeleteOffsets { group, by_topic },
-        )
-        .await
+        let (group, count) = (self.group.to_owned(), by_topic.len());
+        let call = service::DeleteOffsets { group, by_topic };
+        let deleted = send(scope, self.group, call).await;
+        let detail = format_args!("topics={count}");
+        scope.audit_change("group.delete-offsets", self.group, detail, &deleted);
+        deleted
     }
 }

@@ -3,13 +3,14 @@
 
 use std::rc::Rc;
 
-use millrace_model::Permission;
+use millrace_model::acl::{AclOperation, ResourceType};
+use millrace_state::Error;
 use millrace_state::filter::Filter;
 use millrace_state::groups::Subscription;
-use millrace_state::{Error, Operation};
 
-use super::coordinator::{send_as_reader, user_name};
-use crate::api::access::Access;
+use super::coordinator::send_as_reader;
+use crate::api::access::{Access, Names, Need};
+use crate::api::handles::{Read, TopicHandle};
 use crate::api::request::Request;
 use crate::api::scope::Scope;
 use crate::services::groups as service;
@@ -23,9 +24,16 @@ pub struct RegisterGroup<'a> {
 }
 
 impl Request for RegisterGroup<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group, Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[
+        Need::group(AclOperation::Read),
+        Need::some_topic(AclOperation::Read),
+    ]);
     type Reply = Subscription;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let Self {
@@ -33,7 +41,18 @@ impl Request for RegisterGroup<'_> {
             mut subscription,
         } = self;
         for name in subscription.names() {
-            scope.topic(name, Operation::Read)?;
+            TopicHandle::<Read>::open(scope, name.as_str().into())?;
+        }
+        // Otherwise the refusals of patterns would spell out the names of closed topics.
+        if let Subscription::Pattern(pattern) = &subscription {
+            let (resource, read) = (ResourceType::Topic, AclOperation::Read);
+            if !scope
+                .rights()
+                .under(resource, subscription.prefix())
+                .has(read)
+            {
+                return Err(scope.refuse(resource, read, pattern));
+            }
         }
         if let Subscription::Topics(names) = &mut subscription {
             names.sort_unstable();
@@ -42,7 +61,7 @@ impl Request for RegisterGroup<'_> {
         let call = service::RegisterGroup {
             group: group.to_owned(),
             subscription: subscription.clone(),
-            user: user_name(scope),
+            user: scope.subject()?,
         };
         send_as_reader(scope, group, None, call).await?;
         Ok(subscription)
@@ -58,9 +77,16 @@ pub struct JoinGroup<'a> {
 }
 
 impl Request for JoinGroup<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group, Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[
+        Need::group(AclOperation::Read),
+        Need::some_topic(AclOperation::Read),
+    ]);
     type Reply = Membership;
     type Error = Error;
+
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let Self {
@@ -68,7 +94,7 @@ impl Request for JoinGroup<'_> {
             claim,
             filter,
         } = self;
-        let member = member_call(scope, group, claim);
+        let member = member_call(scope, group, claim)?;
         let call = service::JoinGroup { member, filter };
         send_as_reader(scope, group, claim.topic.as_deref(), call).await
     }
@@ -81,13 +107,20 @@ pub struct SyncGroup<'a> {
 }
 
 impl Request for SyncGroup<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group, Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[
+        Need::group(AclOperation::Read),
+        Need::some_topic(AclOperation::Read),
+    ]);
     type Reply = Membership;
     type Error = Error;
 
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let Self { group, claim } = self;
-        let call = service::SyncGroup(member_call(scope, group, claim));
+        let call = service::SyncGroup(member_call(scope, group, claim)?);
         send_as_reader(scope, group, claim.topic.as_deref(), call).await
     }
 }
@@ -99,13 +132,20 @@ pub struct Heartbeat<'a> {
 }
 
 impl Request for Heartbeat<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group, Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[
+        Need::group(AclOperation::Read),
+        Need::some_topic(AclOperation::Read),
+    ]);
     type Reply = u64;
     type Error = Error;
 
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let Self { group, claim } = self;
-        let call = service::Heartbeat(member_call(scope, group, claim));
+        let call = service::Heartbeat(member_call(scope, group, claim)?);
         send_as_reader(scope, group, claim.topic.as_deref(), call).await
     }
 }
@@ -117,21 +157,28 @@ pub struct LeaveGroup<'a> {
 }
 
 impl Request for LeaveGroup<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::Group, Permission::TopicRead]);
+    const ACCESS: Access = Access::needs(&[
+        Need::group(AclOperation::Read),
+        Need::some_topic(AclOperation::Read),
+    ]);
     type Reply = ();
     type Error = Error;
 
+    fn names(&self) -> Names<'_> {
+        Names::group(self.group)
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let Self { group, claim } = self;
-        let call = service::LeaveGroup(member_call(scope, group, claim));
+        let call = service::LeaveGroup(member_call(scope, group, claim)?);
         send_as_reader(scope, group, claim.topic.as_deref(), call).await
     }
 }
 
-fn member_call(scope: &Scope, group: &str, claim: &Claim) -> MemberCall {
-    MemberCall {
+fn member_call(scope: &Scope, group: &str, claim: &Claim) -> Result<MemberCall, Error> {
+    Ok(MemberCall {
         group: group.to_owned(),
         claim: claim.clone(),
-        user: user_name(scope),
-    }
+        user: scope.subject()?,
+    })
 }

@@ -10,6 +10,7 @@
 //! health                          what keeps the cluster from being settled
 //! ```
 
+mod acls;
 mod backups;
 mod clocks;
 mod cluster;
@@ -33,12 +34,13 @@ use millrace_runtime::Signal;
 
 use crate::routing::{Handler, Router};
 
+pub use acls::change_acls;
 pub use backups::NoteBackup;
 pub use cluster::change_cluster;
 pub use controller::Controller;
 pub use gossip::Gossip;
 pub use listeners::{are_listeners_unregistered, register_listeners};
-pub use queue_groups::{ChangeQueueGroup, ChangeQueueGroupForUser, DeleteQueueGroups};
+pub use queue_groups::{ChangeQueueGroup, DeleteQueueGroups};
 pub use quotas::change_quotas;
 pub use replication_factor::apply_replication_factor;
 pub use rounds::plan_topic;
@@ -76,10 +78,11 @@ pub fn calls() -> Vec<Handler> {
         Handler::of::<topics::ChangeTopic>(),
         Handler::of::<topics::ChangeTopics>(),
         Handler::of::<partitions::ChangeManyPartitions>(),
+        Handler::of::<acls::ChangeAcls>(),
         Handler::of::<cluster::ChangeCluster>(),
         Handler::of::<partitions::ChangePartitions>(),
         Handler::of::<ChangeQueueGroup>(),
-        Handler::of::<ChangeQueueGroupForUser>(),
+        Handler::of::<queue_groups::ChangeQueueGroupForUser>(),
         Handler::of::<DeleteQueueGroups>(),
         Handler::of::<users::ChangeUser>(),
         Handler::of::<NoteBackup>(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use millrace_model::QueueGroupId;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_state::catalog::CatalogEntry;
+use millrace_state::catalog::{CatalogEntry, TOPIC_OWNER_PROTOCOL};
 use millrace_state::queue_plan::QueueGroupRequest;
 use millrace_state::queues::GroupChange;
 use millrace_state::{Error, LaneId};
@@ -20,6 +20,23 @@ pub struct ChangeQueueGroup {
     pub topic: String,
     pub group: String,
     pub change: GroupChange,
+}
+
+impl ChangeQueueGroup {
+    /// A dead-letter topic that it makes counts against the limit of `owner`.
+    pub async fn send(
+        self,
+        router: &Router,
+        owner: Option<Arc<str>>,
+    ) -> Result<QueueGroupId, Error> {
+        match owner.filter(|_| router.catalog().cluster().protocol() >= TOPIC_OWNER_PROTOCOL) {
+            Some(user) => {
+                let call = ChangeQueueGroupForUser { call: self, user };
+                router.ask(LaneId::CATALOG, call).await
+            }
+            None => router.ask(LaneId::CATALOG, self).await,
+        }
+    }
 }
 
 impl Call for ChangeQueueGroup {

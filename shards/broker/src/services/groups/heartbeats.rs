@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::time::Duration;
 
+use millrace_state::access::Subject;
 use millrace_state::groups::Group;
 use rustc_hash::FxHashMap;
 
@@ -28,7 +29,7 @@ pub struct Checks {
     /// Whether it then lacked room for them.
     pub is_behind: bool,
     /// Some users who may read all of them, and the catalog's access version at the time.
-    pub readers: (u64, Vec<Option<Box<str>>>),
+    pub readers: (u64, Vec<Option<Subject>>),
 }
 
 impl Heartbeats {

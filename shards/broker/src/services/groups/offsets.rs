@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_model::{Offset, ProducerId};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_runtime::{collect_paced, pace};
+use millrace_state::access::Subject;
 use millrace_state::entry::Change;
 use millrace_state::filter::Filter;
 use millrace_state::groups::MemberHash;
@@ -47,8 +47,8 @@ pub enum Committer {
 pub struct CommitOffsets {
     pub group: String,
     pub committer: Committer,
-    /// `None` is anonymous.
-    pub user: Option<Arc<str>>,
+    /// `None` while authentication is off.
+    pub user: Option<Subject>,
     pub commits: Vec<Commit>,
     /// The partitions whose commits are deleted.
     pub cleared: Vec<PartitionId>,
@@ -92,7 +92,7 @@ impl CommitOffsets {
         check_group_name(group)?;
         match &self.committer {
             Committer::Wire(claim) => {
-                groups.wire.authorize(group, self.user.as_deref())?;
+                groups.wire.authorize(group, self.user.as_ref())?;
                 groups
                     .wire
                     .check_member_commit(group, claim, commits)

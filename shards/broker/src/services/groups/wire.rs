@@ -3,7 +3,7 @@
 //! - Each request first brings its group up to date with the catalog. That is how added partitions
 //!   and newly matching topics get owners.
 //! - The broker assigns the partitions, so a member's user must be allowed to read every topic of
-//!   the group. Only the lane knows those topics, so it applies their policies itself.
+//!   the group. Only the lane knows those topics, so it checks the right to each itself.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_runtime::Counter;
+use millrace_state::access::{Rights, Subject};
 use millrace_state::entry::Change;
 use millrace_state::filter::Filter;
 use millrace_state::groups::{Group, Subscription};
@@ -83,7 +84,7 @@ pub struct WireGroups {
     pub(super) expired_members: Counter,
 }
 
-/// All but `run_timers` are for use within a step. A `user` of `None` is anonymous.
+/// All but `run_timers` are for use within a step. A `user` is `None` while authentication is off.
 impl WireGroups {
     pub(super) fn new(lane: Rc<Lane>, directory: Rc<Directory>, limits: Rc<GroupLimits>) -> Self {
         Self {
@@ -112,7 +113,7 @@ impl WireGroups {
 
     /// Refuses a user who may not read every topic of the group, if there is such a group. Call it
     /// before anything else, since other refusals name the group's topics.
-    pub fn authorize(&self, name: &str, user: Option<&str>) -> Result<(), Error> {
+    pub fn authorize(&self, name: &str, user: Option<&Subject>) -> Result<(), Error> {
         let Ok(group) = self.get(name).map(|group| self.refresh(name, group)) else {
             return Ok(());
         };
@@ -125,10 +126,10 @@ impl WireGroups {
         if std::mem::replace(version, catalog.access_version()) != *version {
             readers.clear();
         }
-        if !readers.iter().any(|known| known.as_deref() == user) {
+        if !readers.iter().any(|known| known.as_ref() == user) {
             self.authorize_sources(&group, user)?;
             readers.truncate(READERS_MAX - 1);
-            readers.push(user.map(Box::from));
+            readers.push(user.cloned());
         }
         Ok(())
     }
@@ -138,7 +139,7 @@ impl WireGroups {
         &self,
         name: &str,
         subscription: Subscription,
-        user: Option<&str>,
+        user: Option<&Subject>,
     ) -> Result<(), Error> {
         check_group_name(name)?;
         self.directory.check_protocol(name, GroupProtocol::Wire)?;
@@ -164,7 +165,7 @@ impl WireGroups {
         name: &str,
         claim: &Claim,
         filter: Option<&Filter>,
-        user: Option<&str>,
+        user: Option<&Subject>,
     ) -> Result<Membership, Error> {
         filter.map_or(Ok(()), |filter| check_filter(&self.lane, name, filter))?;
         let is_live = self
@@ -185,7 +186,7 @@ impl WireGroups {
         &self,
         name: &str,
         claim: &Claim,
-        user: Option<&str>,
+        user: Option<&Subject>,
     ) -> Result<CheckedMember, Error> {
         check_group_name(name)?;
         self.check_topics(claim.topic.as_slice())?;
@@ -337,11 +338,12 @@ impl WireGroups {
         Ok(stored)
     }
 
-    fn authorize_sources(&self, group: &Group, user: Option<&str>) -> Result<(), Error> {
+    fn authorize_sources(&self, group: &Group, user: Option<&Subject>) -> Result<(), Error> {
         let (catalog, operation) = (self.lane.context.catalog(), Operation::Read);
+        let rights = Rights::new(catalog.acls(), user);
         for source in group.sources() {
             match catalog.topic(&source.name) {
-                Ok(topic) if catalog.authorize(topic, operation, user).is_err() => {
+                Ok(topic) if !rights.may(&catalog, topic, operation) => {
                     let topic = UNNAMED_TOPIC.into();
                     return Err(Error::Denied { topic, operation });
                 }

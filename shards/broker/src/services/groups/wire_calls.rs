@@ -1,11 +1,11 @@
 //! The calls of Wire v2 members. Commits are in `offsets`.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_state::Error;
+use millrace_state::access::Subject;
 use millrace_state::filter::Filter;
 use millrace_state::groups::Subscription;
 use serde::{Deserialize, Serialize};
@@ -20,13 +20,13 @@ use crate::routing::LaneCall;
 pub struct MemberCall {
     pub group: String,
     pub claim: Claim,
-    /// `None` is anonymous.
-    pub user: Option<Arc<str>>,
+    /// `None` while authentication is off.
+    pub user: Option<Subject>,
 }
 
 impl MemberCall {
     fn authorize(&self, groups: &Groups) -> Result<(), Error> {
-        groups.wire.authorize(&self.group, self.user.as_deref())
+        groups.wire.authorize(&self.group, self.user.as_ref())
     }
 }
 
@@ -35,8 +35,8 @@ impl MemberCall {
 pub struct RegisterGroup {
     pub group: String,
     pub subscription: Subscription,
-    /// `None` is anonymous.
-    pub user: Option<Arc<str>>,
+    /// `None` while authentication is off.
+    pub user: Option<Subject>,
 }
 
 impl LaneCall for RegisterGroup {
@@ -46,7 +46,7 @@ impl LaneCall for RegisterGroup {
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
         groups.lane.step(responder, || {
-            let user = self.user.as_deref();
+            let user = self.user.as_ref();
             groups.wire.authorize(&self.group, user)?;
             groups.wire.register(&self.group, self.subscription, user)
         });
@@ -75,7 +75,7 @@ impl LaneCall for JoinGroup {
             let MemberCall { group, claim, user } = &self.member;
             groups
                 .wire
-                .join(group, claim, self.filter.as_ref(), user.as_deref())
+                .join(group, claim, self.filter.as_ref(), user.as_ref())
         });
     }
 }
@@ -138,7 +138,7 @@ impl LaneCall for LeaveGroup {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct AuthorizeMember {
     pub group: String,
-    pub user: Option<Arc<str>>,
+    pub user: Option<Subject>,
 }
 
 impl LaneCall for AuthorizeMember {
@@ -150,7 +150,7 @@ impl LaneCall for AuthorizeMember {
         let authorized = groups
             .lane
             .check_running()
-            .and_then(|()| groups.wire.authorize(&self.group, self.user.as_deref()));
+            .and_then(|()| groups.wire.authorize(&self.group, self.user.as_ref()));
         responder.send(authorized);
     }
 }

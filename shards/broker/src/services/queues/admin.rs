@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use millrace_model::queue::{QueueCounts, QueueDescription};
 use millrace_model::{Offset, QueueGroupId};
@@ -186,13 +187,14 @@ impl QueueAdmin {
         topic: &str,
         group: String,
         change: GroupChange,
+        owner: Option<Arc<str>>,
     ) -> Result<QueueDescription, Error> {
         let call = ChangeQueueGroup {
             topic: topic.into(),
             group,
             change,
         };
-        let id = self.router.ask(LaneId::CATALOG, call).await?;
+        let id = call.send(&self.router, owner).await?;
         self.describe_one(id).await
     }
 

@@ -7,17 +7,16 @@ use std::time::Duration;
 use futures_lite::future::{or, poll_once};
 use millrace_model::QueueGroupId;
 use millrace_runtime::{Budget, Permit};
-use millrace_state::catalog::TOPIC_OWNER_PROTOCOL;
+use millrace_state::Error;
 use millrace_state::filter::Filter;
 use millrace_state::queues::{Demand, GroupChange};
-use millrace_state::{Error, LaneId};
 
 use super::lease::{Lease, total_bytes};
 use super::round::Round;
 use super::routes::QueueRoutes;
 use super::wait_list::{Hint, RETRY_PAUSE, WaitLists, is_transient};
 use crate::routing::Router;
-use crate::services::catalog::{ChangeQueueGroup, ChangeQueueGroupForUser};
+use crate::services::catalog::ChangeQueueGroup;
 use crate::services::records::WaitMemory;
 
 /// A reply ends with the message that takes it past this.
@@ -151,13 +150,6 @@ impl Popper {
                 is_ordered: pop.is_ordered,
             },
         };
-        match owner.filter(|_| catalog.cluster().protocol() >= TOPIC_OWNER_PROTOCOL) {
-            Some(user) => {
-                self.router
-                    .ask(LaneId::CATALOG, ChangeQueueGroupForUser { call, user })
-                    .await
-            }
-            None => self.router.ask(LaneId::CATALOG, call).await,
-        }
+        call.send(&self.router, owner).await
     }
 }

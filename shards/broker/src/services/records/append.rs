@@ -10,9 +10,11 @@ use millrace_replication::inflate::steps;
 use millrace_replication::replica::Stage;
 use millrace_replication::{Responder, STORED_BYTES_MAX, Settled};
 use millrace_runtime::{Task, pace};
+use millrace_state::access::AccessError;
 use millrace_state::entry::{Change, Entry, Records};
 use millrace_state::producers::{Producer, Verdict};
 use millrace_state::settings::Durability;
+use millrace_state::transactions::may_act_as;
 use millrace_state::{Error, LaneState, Outcome, PartitionId};
 
 use super::producers::{admit_producers, admit_to_reserve};
@@ -72,6 +74,19 @@ fn dry_run(
     Ok(())
 }
 
+/// A Kafka batch names its producer and not its transactional id, which only the lane is sure of.
+fn check_owner(lane: &Lane, append: &Append) -> Result<(), Error> {
+    for new in &append.batches {
+        if let Producer::Transactional { id, .. } = new.producer
+            && let Some(open) = lane.proposed_state().participants().get(id)
+            && !may_act_as(id, &open.id, append.caller.name.as_deref())
+        {
+            return Err(AccessError::OthersTransaction.into());
+        }
+    }
+    Ok(())
+}
+
 /// Stores the records of a batch that are to be delivered later.
 pub trait Scheduler {
     /// Proposes a batch that has just passed [`check_alone`]. Returns its last offset, or with
@@ -118,6 +133,7 @@ impl Appender {
             .check_writable()
             .and_then(|()| admit_to_reserve(lane, &append))
             .and_then(|()| lane.check_in_sync(copies(&append)))
+            .and_then(|()| check_owner(lane, &append))
         {
             lane.counters.refused_appends.add(1);
             responder.send(Err(error));

@@ -53,6 +53,12 @@ pub enum CoordinatorRequest {
     Abort,
     /// Completes the transaction if it is decided.
     Complete,
+    /// As `Init`, for a producer that belongs to `user`.
+    InitFor {
+        init: Init,
+        begins: bool,
+        user: Arc<str>,
+    },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -96,7 +102,10 @@ struct CoordinatorTask {
 impl CoordinatorTask {
     async fn serve(&self, request: CoordinatorRequest) -> Result<TransactionStatus, Error> {
         match request {
-            CoordinatorRequest::Init { init, begins } => self.init(init, begins).await,
+            CoordinatorRequest::Init { init, begins } => self.init(init, begins, None).await,
+            CoordinatorRequest::InitFor { init, begins, user } => {
+                self.init(init, begins, Some(&user)).await
+            }
             CoordinatorRequest::Begin(who) => {
                 self.propose(|own, ids| ids.plan_begin(&who, own.lane.replica.term()))
                     .await
@@ -168,14 +177,20 @@ impl CoordinatorTask {
         own.lane.check_running().map(|()| own)
     }
 
-    async fn init(&self, init: Init, begins: bool) -> Result<TransactionStatus, Error> {
+    async fn init(
+        &self,
+        init: Init,
+        begins: bool,
+        user: Option<&str>,
+    ) -> Result<TransactionStatus, Error> {
         if init.timeout_ms > self.router.options.transaction_timeout_max.as_millis() as i64 {
             return Err(TxnError::InvalidTimeout.into());
         }
         for _ in 0..TAKEOVERS_MAX {
             let status = self.step(|own| {
                 let (id, lane) = (&self.id, &own.lane);
-                let status = own.propose(id, |ids| ids.plan_init(id, init, lane.host.random()))?;
+                let status =
+                    own.propose(id, |ids| ids.plan_init(id, init, user, lane.host.random()))?;
                 if !begins || status.phase != Phase::Ready {
                     return Ok(status);
                 }
