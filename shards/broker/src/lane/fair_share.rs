@@ -2,10 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 
-use millrace_model::Permission;
 use millrace_replication::cluster::Context;
 use millrace_replication::limits::RESERVE_KEY;
 use millrace_state::Error;
+use millrace_state::access::Permission;
 use millrace_state::producers::PairKey;
 use millrace_state::reserve::{Addition, Reserve};
 
