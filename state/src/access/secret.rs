@@ -169,6 +169,18 @@ mod tests {
     }
 
     #[test]
+    fn the_second_form_keeps_its_bytes() {
+        let bytes = [&[0; 17][..], &[0], &[1, 1, 7, 0x80, 0x20, 1, 3, 1, 4]].concat();
+        let secret: Secret = postcard::from_bytes(&bytes).unwrap();
+        let found = secret
+            .iter()
+            .map(|(hash, it)| (hash, it.salt[0], it.iterations));
+        assert_eq!(Vec::from_iter(found), [(Hash::Sha512, 7, 4096)]);
+        assert_eq!(secret.protocol(), CREDENTIALS_PROTOCOL);
+        assert_eq!(postcard::to_stdvec(&secret).unwrap(), bytes);
+    }
+
+    #[test]
     fn any_secret_reads_back_as_it_was_written() {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut credential = || {
