@@ -11,7 +11,7 @@ use super::{
 use crate::security::{assert_refused, config, with_users};
 use crate::support::command::LIST;
 use crate::support::issuer::{Key, base64, claims};
-use crate::support::{Setup, assert_mentions, millrace, run};
+use crate::support::{Batch, Setup, assert_mentions, millrace, run};
 
 fn bad_jwts(key: &Key) -> Vec<(String, &'static str)> {
     let with = |name: &str, value: Value| {
@@ -138,6 +138,34 @@ fn a_jwt_has_the_rights_of_the_name_in_its_claim() {
     }
     let plain = with_users(Setup::new(), &[("root", "*")]).start();
     assert!(!takes(&plain, &key.jwt("root")));
+}
+
+#[test]
+fn a_name_with_no_user_may_do_what_its_acls_allow_until_the_connection_takes_another() {
+    let key = Key::ec("k");
+    let setup = with_names(key.trusted_by(Setup::new()), &[("root", "*")]);
+    let (broker, file) = (setup.start(), setup.dir().join("jwt"));
+    std::fs::write(&file, key.jwt("root")).unwrap();
+    for line in [
+        "topic create a",
+        "topic create b",
+        "acl add --user ann --topic a --allow write",
+    ] {
+        let words = line
+            .split(' ')
+            .chain(["--jwt-file", file.to_str().unwrap()]);
+        broker.cli(&Vec::from_iter(words), b"").success();
+    }
+    let mut client = broker.client();
+    for (name, expected) in [
+        ("root", [true, true]),
+        ("ann", [true, false]),
+        ("bob", [false, false]),
+    ] {
+        wire_login(&mut client, &key.jwt(name)).unwrap();
+        let writes = |topic| client.try_publish(&Batch::of(topic, 0, ["m"])).is_ok();
+        assert_eq!(["a", "b"].map(writes), expected, "{name}");
+    }
 }
 
 #[test]
