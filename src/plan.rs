@@ -140,6 +140,8 @@ fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
         lanes = lanes.max(shards * u64::from(config.cluster.replication_factor()));
         reserved += shards * DESCRIPTORS_RESERVED_PER_CLUSTER_SHARD;
     }
+    // Each shard has a duplicate of each listener.
+    reserved += shards * config.listeners.len() as u64;
     reserved += lanes * DESCRIPTORS_RESERVED_PER_LANE;
     let room = host
         .descriptors

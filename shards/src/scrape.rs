@@ -96,3 +96,33 @@ impl Collector for Latest {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_names_only_series_with_known_labels_are_kept() {
+        let kept = |with_names| {
+            let of_lane = |name| Metric::gauge(name, "", 1).label("lane", 0);
+            let samples = vec![
+                of_lane("a"),
+                of_lane("b").label("topic", "payroll"),
+                of_lane("c").label("a_label_of_the_future", "payroll"),
+            ];
+            let (latest, stages) = (Latest::default(), Default::default());
+            latest.set(
+                [Reading {
+                    shard: 0,
+                    samples,
+                    stages,
+                }]
+                .into_iter(),
+                with_names,
+            );
+            Vec::from_iter(latest.0.lock().unwrap().samples.iter().map(|it| it.name))
+        };
+        assert_eq!(kept(true), ["a", "b", "c"]);
+        assert_eq!(kept(false), ["a"]);
+    }
+}

@@ -1,6 +1,10 @@
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Mutex;
 
+use futures_rustls::rustls::{ClientConnection, StreamOwned};
+use millrace_client::{Tls, TlsOptions};
+use millrace_shards::{TlsFile, TlsSettings};
+
 use super::*;
 
 /// Never ready, and stuck for as long as a test holds its gate.
@@ -72,6 +76,46 @@ fn clients_that_stall_or_never_read_do_not_keep_a_probe_out() {
     deaf.peek(&mut [0]).unwrap();
     assert!(response(send(health, "GET /writable HTTP/1.0\r\n\r\n")).ends_with("writable\n"));
     assert!(response(deaf).len() > 16 << 20);
+}
+
+#[test]
+fn a_large_page_crosses_tls_whole_while_a_handshake_stalls() {
+    let issued = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let pem = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(
+        &pem,
+        issued.cert.pem() + &issued.signing_key.serialize_pem(),
+    )
+    .unwrap();
+    let file = TlsFile {
+        key: String::new(),
+        path: pem.path().into(),
+    };
+    let certificates = Certificates::load(TlsSettings {
+        certificate: file.clone(),
+        key: file,
+        client_authority: None,
+        is_client_certificate_optional: false,
+    });
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, source) = (
+        listener.local_addr().unwrap(),
+        Arc::new(Recovering::default()),
+    );
+    let _server = Server::start(None, Some(listener), Some(certificates.unwrap()), source).unwrap();
+    let _stalled = send(address, "\x16\x03\x01\x01");
+
+    let mut options = TlsOptions::default();
+    options.authority = Some(pem.path().into());
+    let (config, name) = Tls::load(&options)
+        .unwrap()
+        .towards(&address.to_string())
+        .unwrap();
+    let connection = ClientConnection::new(config, name).unwrap();
+    let mut stream = StreamOwned::new(connection, send(address, ""));
+    stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+    let page = io::read_to_string(stream).unwrap();
+    assert_eq!(page.split_once("\r\n\r\n").unwrap().1.len(), 16 << 20);
 }
 
 #[test]

@@ -138,7 +138,7 @@ fn another_host_needs_a_login_from_the_moment_that_there_is_a_user() {
 }
 
 #[test]
-fn a_node_that_cannot_know_the_users_gives_another_host_no_names() {
+fn a_node_without_a_majority_can_still_be_watched_and_gives_no_names() {
     let Some(_network) = Namespaces::new(0).filter(|_| has_tool("curl")) else {
         return;
     };

@@ -45,11 +45,11 @@ pub fn are_listeners_unregistered(router: &Router, catalog: &Catalog) -> bool {
         && catalog.listeners(node) != router.options.listeners
 }
 
-/// Runs on shard 0. With any listener it never ends, since a node that is removed and added again
-/// has lost its entry.
+/// Runs on shard 0 until it stops. Once is not enough: a node that is removed and added again has lost
+/// its entry, and a call of its last run may land late.
 pub async fn register_listeners(router: Rc<Router>) {
     let (node, own) = (router.context.node, &router.options.listeners);
-    let mut is_logged = false;
+    let mut should_warn = !own.is_empty();
     while !router.context.is_stopping.get() {
         let catalog = router.catalog();
         let (is_current, is_due) = (
@@ -63,10 +63,8 @@ pub async fn register_listeners(router: Rc<Router>) {
             if let Err(error) = router.ask(LaneId::CATALOG, call).await {
                 tracing::debug!(%error, "cannot register the listeners yet");
             }
-        } else if is_current && own.is_empty() {
-            return;
-        } else if let Some(error) = held_back.filter(|_| is_current && !is_logged) {
-            is_logged = true;
+        } else if let Some(error) = held_back.filter(|_| is_current && should_warn) {
+            should_warn = false;
             tracing::warn!(%error, "other nodes cannot send clients to this node's [[listeners]] yet");
         }
         router.host.sleep(RETRY_PAUSE).await;
