@@ -110,16 +110,8 @@ mod tests {
                 of_lane("b").label("topic", "payroll"),
                 of_lane("c").label("a_label_of_the_future", "payroll"),
             ];
-            let (latest, stages) = (Latest::default(), Default::default());
-            latest.set(
-                [Reading {
-                    shard: 0,
-                    samples,
-                    stages,
-                }]
-                .into_iter(),
-                with_names,
-            );
+            let latest = Latest::default();
+            latest.set(std::iter::empty(), samples, with_names);
             Vec::from_iter(latest.0.lock().unwrap().samples.iter().map(|it| it.name))
         };
         assert_eq!(kept(true), ["a", "b", "c"]);

@@ -3,10 +3,11 @@
 
 use std::collections::BTreeSet;
 
-use millrace_client::{GroupConfig, Record, Start};
+use millrace_client::blocking::Client;
+use millrace_client::{Config, GroupConfig, Record, Start, Tls, TlsOptions};
 
 use super::{address, connect, with_listeners};
-use crate::security::send;
+use crate::security::{assert_refused, send, with_users};
 use crate::stock_clients::driver::Library;
 use crate::support::{Authority, Cluster, Setup, eventually};
 
@@ -127,4 +128,43 @@ fn a_listener_has_the_certificate_of_security_or_its_own_and_renews_either() {
     eventually("the shared one to be renewed", || works("inherits")[1]);
     assert_eq!(works("wire"), [false, true, false]);
     assert!(broker.metric("millrace_tls_reloads_total") >= 2.0);
+}
+
+#[test]
+fn each_listener_has_its_own_authorities_and_any_turns_authentication_on() {
+    let (staff, partners) = (Authority::new("staff"), Authority::new("partners"));
+    let setup = Authority::new("ours")
+        .secure(Setup::new())
+        .set("broker.tls", false);
+    std::fs::write(setup.dir().join("partners.pem"), partners.pem()).unwrap();
+    let of_partners = ("partners", "wire", "tls_client_ca = 'partners.pem'");
+    let refusal = with_listeners(setup.clone(), &[of_partners]).refusal();
+    assert!(refusal.contains("turns authentication on"), "{refusal}");
+
+    let setup =
+        with_users(setup, &[("root", "*")]).with_file("security.tls_client_ca", &staff.pem());
+    let listeners = [
+        of_partners,
+        ("staff", "wire", ""),
+        ("tokens", "wire", "tls_client_ca = 'none'"),
+    ];
+    let broker = with_listeners(setup.clone(), &listeners).start();
+    let is_root = |listener, authority: &Authority| {
+        let (file, mut options) = (setup.dir().join("me.pem"), TlsOptions::default());
+        std::fs::write(&file, authority.issue_client(Some("root"))).unwrap();
+        options.identity = Some((file.clone(), file));
+        options.authority = Some(setup.dir().join("ca.pem"));
+        let mut config = Config::new([address(&broker, listener)]);
+        config.tls = Some(Tls::load(&options).unwrap());
+        Client::connect(config)
+            .and_then(|it| it.list_users())
+            .is_ok()
+    };
+    let admitted =
+        ["staff", "partners", "tokens"].map(|it| [is_root(it, &staff), is_root(it, &partners)]);
+    assert_eq!(admitted, [[true, false], [false, true], [false, false]]);
+    for (listener, authority) in [("wire", None), ("tokens", Some("ca.pem"))] {
+        let listed = connect(&broker, listener, authority).and_then(|it| it.list_topics());
+        assert_refused(listed, "authentication_required");
+    }
 }

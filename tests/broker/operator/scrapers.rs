@@ -142,14 +142,24 @@ fn a_node_without_a_majority_can_still_be_watched_and_gives_no_names() {
     let Some(_network) = Namespaces::new(0).filter(|_| has_tool("curl")) else {
         return;
     };
-    let mut cluster = Cluster::start_with(3, |_, setup| exposed(setup));
-    make_names(cluster.node(1), "");
-    (1..=3).for_each(|id| cluster.stop(id));
-    cluster.boot(1);
-    let page = scrape(from_afar(cluster.node(1)), None);
-    assert_mentions(&page, &["HTTP/1.1 200", "millrace_lane_leading"]);
+    let mut cluster =
+        Cluster::start_with(3, |_, setup| with_users(exposed(setup), &[("root", "*")]));
+    make_names(cluster.node(1), " --user root --token-file root.token");
+    let (afar, root) = (from_afar(cluster.node(1)), login("root"));
+    eventually("the names", || has_names(&scrape(afar, Some(&root))));
+    (2..=3).for_each(|id| cluster.kill(id));
+    eventually("the names to go", || !has_names(&scrape(afar, Some(&root))));
+    assert_mentions(
+        &scrape(afar, Some(&root)),
+        &["HTTP/1.1 200", "millrace_lane_leading"],
+    );
+    assert!(has_names(&scrape(
+        ([127, 0, 0, 1], afar.port()).into(),
+        None
+    )));
+    assert!(scrape(afar, None).starts_with("HTTP/1.1 401"));
     let (status, reasons) = cluster.node(1).probe("/writable");
-    assert!(status == 503 && !has_names(&reasons) && !has_names(&page));
+    assert!(status == 503 && !has_names(&reasons), "{reasons}");
 }
 
 #[test]
