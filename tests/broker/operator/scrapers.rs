@@ -171,9 +171,16 @@ fn prometheus_and_top_log_in_over_tls() {
     let setup = Authority::new("ours")
         .secure(setup)
         .set("observability.metrics_tls", true);
-    let broker = with_users(setup, &[("root", "*"), ("prometheus", "admin")]).start();
+    let broker = with_users(setup, &[("root", "*"), ("prometheus", "")]).start();
     let options = " --tls-ca ca.pem --user root --token-file root.token";
     make_names(&broker, options);
+    let grant = "acl add --user prometheus --cluster --allow describe";
+    let as_root = options.replace("--user", "--login");
+    command(
+        &broker,
+        &format!("{grant} --server {}{as_root}", broker.address()),
+    )
+    .success();
     // The shipped file has these settings as comments.
     let prometheus = Prometheus::start_with(&broker, |config| config.replace("    # ", "    "));
     let query = format!("millrace_group_lag{{group={:?}}}", NAMES[1]);
