@@ -244,7 +244,7 @@ impl Offsets {
     }
 
     /// About the memory that it takes.
-    pub(crate) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.bytes
     }
 

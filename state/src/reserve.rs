@@ -11,6 +11,8 @@ use std::sync::Arc;
 
 /// How many of a user's entries one refusal looks at, to find those that have gone.
 const CHECKS_MAX: usize = 128;
+/// Users that have gone away leave their entries behind, so with this many all are dropped.
+const ENTRIES_MAX: usize = 1 << 17;
 
 /// A table before an addition, in any unit.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +36,7 @@ impl Room {
 
 /// Something that a user is about to add.
 pub struct Addition<K> {
-    /// By which to tell later whether it is still there.
+    /// By which to tell later what is left of it. Additions with one key add up.
     pub key: K,
     pub units: usize,
     pub room: Room,
@@ -48,11 +50,18 @@ struct Holding<K> {
 }
 
 impl<K: Ord + Clone> Holding<K> {
-    fn remove(&mut self, key: &K) {
-        self.units -= self.entries.remove(key).unwrap_or(0);
+    /// Counts no more for `key` than is left of it.
+    fn review(&mut self, key: &K, left: impl Fn(&K) -> usize) {
+        if let Some(units) = self.entries.get_mut(key) {
+            let gone = units.saturating_sub(left(key));
+            (*units, self.units) = (*units - gone, self.units - gone);
+            if *units == 0 {
+                self.entries.remove(key);
+            }
+        }
     }
 
-    fn drop_gone(&mut self, is_there: impl Fn(&K) -> bool) {
+    fn review_some(&mut self, left: impl Fn(&K) -> usize) {
         for _ in 0..CHECKS_MAX.min(self.entries.len()) {
             let after = self
                 .cursor
@@ -61,14 +70,14 @@ impl<K: Ord + Clone> Holding<K> {
             let mut rest = self.entries.range((after, Bound::Unbounded));
             let next = rest.next().or(self.entries.first_key_value());
             self.cursor = next.map(|(key, _)| key.clone());
-            if let Some(gone) = self.cursor.clone().filter(|key| !is_there(key)) {
-                self.remove(&gone);
+            if let Some(key) = self.cursor.clone() {
+                self.review(&key, &left);
             }
         }
     }
 }
 
-/// What each user has taken from one table's reserve. It has at most as many entries as the table.
+/// What each user has taken from one table's reserve.
 pub struct Reserve<K> {
     holdings: BTreeMap<Arc<str>, Holding<K>>,
     entries: usize,
@@ -84,16 +93,17 @@ impl<K> Default for Reserve<K> {
 }
 
 impl<K: Ord + Clone> Reserve<K> {
-    /// Counts the addition for `user`, or refuses it with what that user holds of the reserve.
+    /// Counts the addition for `user`, or refuses it with what that user holds of the reserve. `left`
+    /// gives the most units that can still be there of an earlier addition.
     pub fn admit(
         &mut self,
         user: &str,
         Addition { key, units, room }: Addition<K>,
         percent: u8,
-        is_there: impl Fn(&K) -> bool,
+        left: impl Fn(&K) -> usize,
     ) -> Result<(), usize> {
         let taken = room.in_reserve(units, percent);
-        if room.in_reserve(1, percent) == 0 || self.entries > room.used + room.free {
+        if room.in_reserve(1, percent) == 0 || self.entries > ENTRIES_MAX {
             *self = Self::default();
         }
         if taken == 0 {
@@ -111,18 +121,18 @@ impl<K: Ord + Clone> Reserve<K> {
             )
         });
         self.entries -= own.entries.len();
-        own.remove(&key);
+        own.review(&key, &left);
         // A user that has none may take the last unit.
         let allowed = room.free.saturating_sub(units) + 1;
         if own.units + taken > allowed {
-            own.drop_gone(is_there);
+            own.review_some(left);
         }
         let verdict = (own.units + taken <= allowed)
             .then_some(())
             .ok_or(own.units);
         if verdict.is_ok() {
             own.units += taken;
-            own.entries.insert(key, taken);
+            *own.entries.entry(key).or_default() += taken;
         }
         self.entries += own.entries.len();
         if !own.entries.is_empty() {
@@ -154,7 +164,10 @@ mod tests {
             room,
         };
         let is_admitted = row.1 <= room.free
-            && (reserve.admit(row.0, addition, 25, |key| table.contains_key(key))).is_ok();
+            && (reserve.admit(row.0, addition, 25, |key| {
+                table.get(key).map_or(0, |row| row.1)
+            }))
+            .is_ok();
         table.extend(is_admitted.then_some((key, row)));
         is_admitted
     }

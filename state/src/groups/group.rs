@@ -401,7 +401,7 @@ impl Group {
     }
 
     /// About the memory that it takes.
-    pub(super) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         let names = self.members.iter().chain(self.subscription.names());
 
         let pattern = match self.subscription() {

@@ -68,6 +68,11 @@ impl Groups {
         self.with_members.contains(name)
     }
 
+    /// As its limit counts them.
+    pub fn table_bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// The bytes that it would add if `group` took this name.
     pub fn growth(&self, name: &str, group: &Group) -> usize {
         let replaced = self.get(name).map_or(0, |old| name.len() + old.bytes());

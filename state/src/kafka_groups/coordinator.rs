@@ -261,6 +261,16 @@ impl<J, S> Coordinator<J, S> {
         }
     }
 
+    /// The part of [`Self::member_bytes`] that is of this group.
+    pub fn bytes_of(&self, name: &str) -> usize {
+        self.groups.get(name).map_or(0, |live| live.bytes)
+    }
+
+    /// The members' bytes, under [`LANE_BYTES_MAX`].
+    pub fn member_bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// The groups that have members.
     pub fn count(&self) -> usize {
         self.groups.len()

@@ -1,11 +1,13 @@
 //! One team takes all that it can of something, and the other is still served.
 
-use millrace_client::{QuotaEntity, QuotaKey};
+use millrace_client::{Acl, AclOperation, QuotaEntity, QuotaKey, ResourceType};
+use millrace_wire::v2::Command;
 
 use super::sessions::try_call;
+use crate::kafka_groups::member::{Member, position, protocol};
 use crate::security::{self, connect, log_in, token_of, with_users};
 use crate::support::kafka::{self, Kafka, batch};
-use crate::support::payload::WireError;
+use crate::support::payload::{WireError, request_line};
 use crate::support::{Batch, Broker, Client, Setup, assert_mentions, eventually, noise};
 
 const GREEDY: &str = "greedy";
@@ -44,6 +46,17 @@ fn kafka(broker: &Broker, user: &str) -> Kafka {
     client
 }
 
+fn ask(client: &mut Client, command: Command, line: &str) -> Result<String, WireError> {
+    let reply = client.call(command.0, request_line(line))?;
+    Ok(String::from_utf8_lossy(&reply).into())
+}
+
+fn refusals(broker: &Broker) -> f64 {
+    broker.metric(&format!(
+        "millrace_limit_reached_total{{limit=\"{RESERVE_KEY}\"}}"
+    ))
+}
+
 /// Has the greedy team `add` numbered things until it is refused, and then the modest one add one.
 /// Returns how many the first got.
 fn fill(broker: &Broker, add: impl Fn(&mut Client, &str, usize) -> Result<(), WireError>) -> usize {
@@ -51,8 +64,7 @@ fn fill(broker: &Broker, add: impl Fn(&mut Client, &str, usize) -> Result<(), Wi
     let refused = (0..=LIMIT).find_map(|at| Some((at, add(&mut greedy, GREEDY, at).err()?)));
     let (count, refusal) = refused.unwrap();
     assert_mentions(&format!("{refusal:?}"), &["limit_exceeded", RESERVE_KEY]);
-    let selector = format!("millrace_limit_reached_total{{limit=\"{RESERVE_KEY}\"}}");
-    assert_eq!(broker.metric(&selector), 1.0);
+    assert_eq!(refusals(broker), 1.0);
     add(&mut wire(broker, MODEST), MODEST, 0).unwrap();
     count
 }
@@ -127,4 +139,104 @@ fn a_team_cannot_take_all_the_connections_and_gets_back_those_that_it_closes() {
     held.pop();
     open(MOST_FOR_ONE - 1);
     assert!(is_served(&mut kafka(&broker, GREEDY)));
+}
+
+#[test]
+fn a_team_cannot_take_all_the_topics_or_partitions_and_an_administrator_can_have_the_rest() {
+    for limit in ["broker.max_topics", "broker.max_partitions"] {
+        let broker = start(Some(limit));
+        let own = |team| Acl::allow(team, AclOperation::All, ResourceType::Topic, team).prefixed();
+        let root = connect(&broker, "root");
+        root.add_acls(&[GREEDY, MODEST].map(own)).unwrap();
+        let create = |client: &mut Client, team: &str, number: usize| {
+            let line = format!("topic={team}-{number} partitions=1");
+            ask(client, Command::CREATE, &line).map(drop)
+        };
+        // Two were there.
+        assert_eq!(fill(&broker, create), MOST_FOR_ONE - 2, "{limit}");
+        create(&mut wire(&broker, "root"), GREEDY, 99).unwrap();
+    }
+}
+
+#[test]
+fn a_team_cannot_take_all_the_groups_by_either_protocol() {
+    let broker = start(Some("broker.max_groups"));
+    let count = fill(&broker, |client, team, number| {
+        let line = format!("topic={team} group={team}-{number}");
+        ask(client, Command::REGISTER_GROUP, &line).map(drop)
+    });
+    assert_eq!(count, MOST_FOR_ONE);
+    let positions = [position(GREEDY, 0, 0, -1, "")];
+    assert_ne!(member(&broker, GREEDY, "new").commit_all(&positions), [0]);
+    assert_ne!(member(&broker, GREEDY, "new").join_once().error_code, 0);
+    assert_eq!(refusals(&broker), 3.0);
+}
+
+/// A client of one of the team's groups. Its version joins in one step.
+fn member(broker: &Broker, team: &str, group: &str) -> Member {
+    let mut member = Member::new(broker, &format!("{team}-{group}")).at(3);
+    member.kafka = kafka(broker, team);
+    member
+}
+
+#[test]
+fn a_team_cannot_take_all_the_room_for_members() {
+    let broker = start(None);
+    let join = |team, group: usize| {
+        let mut member = member(&broker, team, &group.to_string());
+        member.request.protocols = vec![protocol("range", vec![0; 500_000].into())];
+        (member.join_once().error_code, member)
+    };
+    let joins = (0..100).map(|group| join(GREEDY, group));
+    let members = Vec::from_iter(joins.take_while(|(code, _)| *code == 0));
+    assert!(members.len() > 10 && refusals(&broker) == 1.0);
+    assert_eq!(join(MODEST, 0).0, 0);
+}
+
+#[test]
+fn a_team_cannot_take_all_the_room_for_commits() {
+    let broker = start(None);
+    wire(&broker, "root").create("wide", 200);
+    let metadata = "m".repeat(4000);
+    let positions = Vec::from_iter((0..200).map(|at| position("wide", at, 0, -1, &metadata)));
+    let commit = |team, group: usize| {
+        let codes = member(&broker, team, &format!("c{group}")).commit_all(&positions);
+        codes.iter().all(|code| *code == 0)
+    };
+    let stored = (0..100).take_while(|group| commit(GREEDY, *group)).count();
+    assert!(stored > 10 && refusals(&broker) == 1.0);
+    assert!(commit(MODEST, 0));
+}
+
+#[test]
+fn a_team_cannot_have_all_the_open_transactions() {
+    let broker = start(Some("broker.max_transactions"));
+    let count = fill(&broker, |client, team, number| {
+        let line = format!("transactional_id={team}-{number} timeout_ms=3600000");
+        let producer = ask(client, Command::INIT_PRODUCER_ID, &line)?;
+        ask(client, Command::BEGIN_TXN, &producer["OK ".len()..]).map(drop)
+    });
+    assert_eq!(count, MOST_FOR_ONE);
+}
+
+#[test]
+fn a_team_cannot_take_all_the_memory_for_transactional_ids() {
+    let setup = start(None).stop().set("broker.memory", "64MiB");
+    let broker = setup.start();
+    let init = |client: &mut Client, team: &str, number: usize| {
+        let line = format!("transactional_id={team}-{number}-{}", "x".repeat(230));
+        ask(client, Command::INIT_PRODUCER_ID, &line).map(drop)
+    };
+    // Many at once share their flushes.
+    std::thread::scope(|scope| {
+        for first in 0..32 {
+            let mut client = wire(&broker, GREEDY);
+            scope.spawn(move || {
+                let mut numbers = (first..).step_by(32);
+                let refusal = numbers.find_map(|number| init(&mut client, GREEDY, number).err());
+                assert_mentions(&format!("{refusal:?}"), &[RESERVE_KEY]);
+            });
+        }
+    });
+    init(&mut wire(&broker, MODEST), MODEST, 0).unwrap();
 }

@@ -300,7 +300,14 @@ impl Request for StageOffsets<'_> {
             authorized.inspect_err(|error| note_closed_topic(scope, error))?;
         }
         let service = &scope.services().transactions;
-        let staged = service.stage_offsets(who, group, member, commits, protocol.routing(scope));
+        let staged = service.stage_offsets(
+            who,
+            group,
+            member,
+            commits,
+            scope.principal().name,
+            protocol.routing(scope),
+        );
         match staged.await {
             Err(error) => Err(hide_subscription(scope, error).await),
             staged => staged,

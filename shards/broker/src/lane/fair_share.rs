@@ -23,14 +23,26 @@ impl<K: Ord + Clone> FairShare<K> {
         }
     }
 
-    /// Refuses an addition that would leave other users too little. The table's own limit is for the
-    /// caller to check, and so is counting a refusal. `None` is the broker, or anybody without users.
+    /// As [`FairShare::admit_growth`], for additions that stay or go whole.
     pub(crate) fn admit(
         &self,
         context: &Context,
         user: Option<&str>,
         addition: Addition<K>,
         is_there: impl Fn(&K) -> bool,
+    ) -> Result<(), Error> {
+        let left = |key: &K| if is_there(key) { usize::MAX } else { 0 };
+        self.admit_growth(context, user, addition, left)
+    }
+
+    /// Refuses an addition that would leave other users too little. The table's own limit is for the
+    /// caller to check, and so is counting a refusal. `None` is the broker, or anybody without users.
+    pub(crate) fn admit_growth(
+        &self,
+        context: &Context,
+        user: Option<&str>,
+        addition: Addition<K>,
+        left: impl Fn(&K) -> usize,
     ) -> Result<(), Error> {
         let is_administrator = |name: &str| {
             let catalog = context.catalog.borrow();
@@ -41,7 +53,7 @@ impl<K: Ord + Clone> FairShare<K> {
             return Ok(());
         };
         let percent = context.options.reserve_percent;
-        let admitted = (self.reserve.borrow_mut()).admit(user, addition, percent, is_there);
+        let admitted = (self.reserve.borrow_mut()).admit(user, addition, percent, left);
         admitted.map_err(|held| Error::LimitExceeded {
             limit: format!(
                 "the {} that this user may have within {RESERVE_KEY}",

@@ -36,7 +36,13 @@ impl Request for JoinKafkaGroup {
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, MemberError> {
         check_group_name(&self.group)?;
-        let joined = join_kafka_group(&scope.router, self.group, self.join, scope.routing);
+        let joined = join_kafka_group(
+            &scope.router,
+            self.group,
+            self.join,
+            scope.principal().name,
+            scope.routing,
+        );
         Ok(or(joined, fail_on_hangup(scope)).await??)
     }
 }
@@ -58,7 +64,13 @@ impl Request for SyncKafkaGroup {
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, MemberError> {
         check_group_name(&self.group)?;
-        let synced = sync_kafka_group(&scope.router, self.group, self.sync, scope.routing);
+        let synced = sync_kafka_group(
+            &scope.router,
+            self.group,
+            self.sync,
+            scope.principal().name,
+            scope.routing,
+        );
         Ok(or(synced, fail_on_hangup(scope)).await??)
     }
 }

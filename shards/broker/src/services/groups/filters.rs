@@ -34,7 +34,7 @@ pub fn store_filter(
         && lane.context.catalog().cluster().protocol() >= FILTERS_PROTOCOL
     {
         let growth = lane.proposed_state().groups().filter_growth(group, filter);
-        limits.make_room_for_wire_group(group, growth)?;
+        limits.make_room_for_wire_group(None, group, growth)?;
         let filter = filter.clone();
         lane.propose(Change::GroupFilter { group, filter }, Vec::new());
     }

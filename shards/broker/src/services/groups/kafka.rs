@@ -67,6 +67,11 @@ impl KafkaGroups {
         self.live.take();
     }
 
+    /// Looks at the live groups and takes no step, so the lane's state may be borrowed meanwhile.
+    pub(super) fn peek<T: Default>(&self, look: impl FnOnce(&Live) -> T) -> T {
+        self.live.borrow().as_ref().map(look).unwrap_or_default()
+    }
+
     pub fn has_members(&self, group: &str) -> bool {
         self.step(|live, _, _| live.has_members(group))
     }

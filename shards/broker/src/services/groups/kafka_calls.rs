@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_state::footprint::Kind;
 use millrace_state::kafka_groups::{Caller, Join, Joined, Sync, Synced};
 use millrace_state::offsets::check_group_name;
 use millrace_state::{Error, GroupProtocol, LaneId};
@@ -28,6 +27,9 @@ pub(super) struct KafkaJoin {
     group: Arc<str>,
     ticket: Ticket,
     join: Join,
+    /// Only a call that is not forwarded has it, and Kafka's clients are redirected.
+    #[serde(skip)]
+    user: Option<Arc<str>>,
 }
 
 impl LaneCall for KafkaJoin {
@@ -49,7 +51,7 @@ impl LaneCall for KafkaJoin {
                 .kafka
                 .step(|live, _, _| live.join_growth(&self.group, &self.join))
         };
-        match check_may_wait(groups, &self.group, growth) {
+        match check_may_wait(groups, self.user.as_deref(), &self.group, growth) {
             Ok(()) => groups.kafka.step(|live, now, records| {
                 live.handle_join(
                     now,
@@ -69,6 +71,9 @@ pub(super) struct KafkaSync {
     group: Arc<str>,
     ticket: Ticket,
     sync: Sync,
+    /// As in [`KafkaJoin`].
+    #[serde(skip)]
+    user: Option<Arc<str>>,
 }
 
 impl LaneCall for KafkaSync {
@@ -88,7 +93,7 @@ impl LaneCall for KafkaSync {
                 .map(|bytes| bytes.saturating_sub(ORDINARY_ASSIGNMENT_BYTES))
                 .sum()
         };
-        match check_may_wait(groups, &self.group, growth) {
+        match check_may_wait(groups, self.user.as_deref(), &self.group, growth) {
             Ok(()) => groups.kafka.step(|live, now, _| {
                 live.handle_sync(now, &self.group, self.sync, (self.ticket, responder));
             }),
@@ -99,15 +104,16 @@ impl LaneCall for KafkaSync {
 
 fn check_may_wait(
     groups: &Groups,
+    user: Option<&str>,
     group: &str,
     growth: impl FnOnce() -> usize,
 ) -> Result<(), Error> {
     check_group_name(group)?;
     groups.lane.check_running()?;
-    groups.limits.make_group_room(group)?;
+    groups.limits.make_group_room(user, group)?;
     groups
         .limits
-        .make_memory_room(group, Kind::Groups, growth())?;
+        .make_room_for_kafka_members(user, group, growth())?;
     groups.directory.check_protocol(group, GroupProtocol::Kafka)
 }
 
@@ -183,12 +189,14 @@ pub async fn join_kafka_group(
     router: &Router,
     group: Arc<str>,
     join: Join,
+    user: Option<Arc<str>>,
     routing: Routing,
 ) -> Result<Verdict<Joined>, Error> {
     let call = |group, ticket| KafkaJoin {
         group,
         ticket,
         join,
+        user,
     };
     wait_in_group(router, group, routing, call).await
 }
@@ -198,12 +206,14 @@ pub async fn sync_kafka_group(
     router: &Router,
     group: Arc<str>,
     sync: Sync,
+    user: Option<Arc<str>>,
     routing: Routing,
 ) -> Result<Verdict<Synced>, Error> {
     let call = |group, ticket| KafkaSync {
         group,
         ticket,
         sync,
+        user,
     };
     wait_in_group(router, group, routing, call).await
 }

@@ -16,6 +16,7 @@ use millrace_state::{Error, LaneState};
 
 use super::directory::Directory;
 use super::kafka::KafkaGroups;
+use super::shares::GroupShares;
 use crate::lane::Lane;
 
 /// Kafka keeps an empty group's commits this long.
@@ -46,6 +47,7 @@ pub struct GroupLimits {
     lane: Rc<Lane>,
     kafka: Rc<KafkaGroups>,
     directory: Rc<Directory>,
+    shares: GroupShares,
     idle: RefCell<IdleGroups>,
     /// Raised when `idle` has been used up.
     wants_list: Signal,
@@ -57,6 +59,7 @@ pub struct GroupLimits {
 impl GroupLimits {
     pub(super) fn new(lane: Rc<Lane>, kafka: Rc<KafkaGroups>, directory: Rc<Directory>) -> Self {
         Self {
+            shares: GroupShares::new(lane.clone(), kafka.clone()),
             lane,
             kafka,
             directory,
@@ -69,16 +72,22 @@ impl GroupLimits {
     }
 
     /// Makes room for these commits, and for their group. Call it within a step.
-    pub fn make_room_for_commits(&self, group: &str, commits: &[Commit]) -> Result<(), Error> {
+    pub fn make_room_for_commits(
+        &self,
+        user: Option<&str>,
+        group: &str,
+        commits: &[Commit],
+    ) -> Result<(), Error> {
         let growth = self
             .lane
             .proposed_state()
             .offsets()
             .growth(group, commits)?;
         self.make_room_for_commit_bytes(group, growth)?;
+        self.make_share_room(user, group, growth)?;
         match commits {
             [] => Ok(()),
-            _ => self.make_group_room(group),
+            _ => self.make_group_room(user, group),
         }
     }
 
@@ -96,14 +105,47 @@ impl GroupLimits {
         Ok(Promise { total, bytes })
     }
 
+    /// Makes room for this many bytes of commits within what `user` may have.
+    pub(super) fn make_share_room(
+        &self,
+        user: Option<&str>,
+        group: &str,
+        growth: usize,
+    ) -> Result<(), Error> {
+        self.make_room(group, |_| self.shares.admit_commits(user, group, growth))
+    }
+
+    /// Makes room for what a join or a sync adds to a Kafka group's members.
+    pub(super) fn make_room_for_kafka_members(
+        &self,
+        user: Option<&str>,
+        group: &str,
+        growth: usize,
+    ) -> Result<(), Error> {
+        self.make_memory_room(group, Kind::Groups, growth)?;
+        // Idle groups have no members, so deleting them would not help.
+        (self.shares.admit_kafka(user, group, growth)).inspect_err(|error| self.note_refusal(error))
+    }
+
+    fn note_refusal(&self, error: &Error) {
+        self.lane.context.limits.note_error(error);
+        log_refusal(&self.refusals, "a group", error);
+    }
+
     fn make_room_for_commit_bytes(&self, group: &str, growth: usize) -> Result<(), Error> {
         self.make_room(group, |proposed| proposed.offsets().check_growth(growth))?;
         self.make_memory_room(group, Kind::Commits, growth)
     }
 
-    pub(super) fn make_room_for_wire_group(&self, group: &str, growth: usize) -> Result<(), Error> {
+    pub(super) fn make_room_for_wire_group(
+        &self,
+        user: Option<&str>,
+        group: &str,
+        growth: usize,
+    ) -> Result<(), Error> {
         self.make_room(group, |proposed| proposed.groups().check_growth(growth))?;
-        self.make_memory_room(group, Kind::Groups, growth)
+        self.make_memory_room(group, Kind::Groups, growth)?;
+        self.make_room(group, |_| self.shares.admit_wire(user, group, growth))
     }
 
     /// Makes room in the shard's memory.
@@ -121,7 +163,7 @@ impl GroupLimits {
 
     /// Makes room for a group that is new to this lane, within `broker.max_groups`. Call it within
     /// a step.
-    pub fn make_group_room(&self, group: &str) -> Result<(), Error> {
+    pub fn make_group_room(&self, user: Option<&str>, group: &str) -> Result<(), Error> {
         let (proposed, maximum) = (self.lane.proposed_state(), self.lane.options.groups_max);
         if proposed.has_group(group) {
             return Ok(());
@@ -133,8 +175,9 @@ impl GroupLimits {
         }
         let unstored = self.kafka.count_unstored(room);
         self.make_room(group, |proposed| {
-            match proposed.group_count() + unstored < maximum {
-                true => Ok(()),
+            let count = proposed.group_count() + unstored;
+            match count < maximum {
+                true => self.shares.admit_name(user, group, count),
                 false => Err(Error::limit_exceeded(GROUPS_KEY, maximum)),
             }
         })
@@ -154,8 +197,7 @@ impl GroupLimits {
             };
             let idlest = (deleted < DELETIONS_MAX).then(|| self.take_idlest_group(group));
             let Some(idlest) = idlest.flatten() else {
-                self.lane.context.limits.note_error(error);
-                log_refusal(&self.refusals, "a group", error);
+                self.note_refusal(error);
                 return checked;
             };
             tracing::warn!(group = ?idlest, "deleting a group that was idle for 7 days: {error}");

@@ -27,6 +27,7 @@ mod lag;
 mod limits;
 mod metrics;
 mod offsets;
+mod shares;
 mod steps;
 mod view;
 mod wire;

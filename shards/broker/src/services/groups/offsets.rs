@@ -67,7 +67,7 @@ impl LaneCall for CommitOffsets {
                 change_wide(
                     groups,
                     term,
-                    &self.group,
+                    (self.user.as_ref().map(|user| &*user.name), &self.group),
                     (&self.commits, &self.cleared),
                     is_one_entry(&self.commits),
                     check,
@@ -79,7 +79,8 @@ impl LaneCall for CommitOffsets {
             if let Err(refusal) = self.check(groups, &self.commits)? {
                 return Ok(Err(refusal));
             }
-            store(groups, &self.group, self.commits)?;
+            let user = self.user.as_ref().map(|user| &*user.name);
+            store(groups, user, &self.group, self.commits)?;
             delete(&groups.lane, &self.group, self.cleared)?;
             Ok(Ok(()))
         });
@@ -114,7 +115,7 @@ fn is_one_entry(commits: &[Commit]) -> bool {
 async fn change_wide(
     groups: &Groups,
     term: u64,
-    group: &str,
+    (user, group): (Option<&str>, &str),
     (commits, cleared): (&[Commit], &[PartitionId]),
     is_one_entry: bool,
     check: impl Fn(&[Commit]) -> Result<Verdict<()>, Error>,
@@ -135,7 +136,8 @@ async fn change_wide(
         if let Err(refusal) = check(commits)? {
             return Ok(Err(refusal));
         }
-        groups.limits.make_group_room(group)?;
+        groups.limits.make_share_room(user, group, growth)?;
+        groups.limits.make_group_room(user, group)?;
         let change = OffsetChange::Commit(std::mem::take(&mut commits).to_vec());
         lane.propose(Change::Offsets { group, change }, Vec::new());
         lane.file_commits().await;
@@ -156,7 +158,7 @@ async fn change_wide(
         if let Err(refusal) = check(commits).map_err(fail)? {
             return Ok(Err(refusal));
         }
-        store(groups, group, commits.to_vec()).map_err(fail)?;
+        store(groups, user, group, commits.to_vec()).map_err(fail)?;
         delete(lane, group, cleared.to_vec()).map_err(fail)?;
     }
     Ok(Ok(()))
@@ -189,9 +191,16 @@ impl LaneCall for ResetOffsets {
             check_group_name(group)?;
             let check = |_: &[Commit]| directory.check_empty(group).map(Ok);
             // A reset promises all or none, however wide.
-            change_wide(groups, term, group, (&self.commits, &[]), true, check)
-                .await
-                .map(drop)
+            change_wide(
+                groups,
+                term,
+                (None, group),
+                (&self.commits, &[]),
+                true,
+                check,
+            )
+            .await
+            .map(drop)
         });
     }
 }
@@ -234,16 +243,23 @@ impl LaneCall for DeleteOffsets {
                 }
                 pace().await;
             }
-            change_wide(groups, term, &group, (&[], &cleared), false, |_| Ok(Ok(())))
-                .await
-                .map(|_| kept)
+            change_wide(groups, term, (None, &group), (&[], &cleared), false, |_| {
+                Ok(Ok(()))
+            })
+            .await
+            .map(|_| kept)
         });
     }
 }
 
-fn store(groups: &Groups, group: &str, commits: Vec<Commit>) -> Result<(), Error> {
+fn store(
+    groups: &Groups,
+    user: Option<&str>,
+    group: &str,
+    commits: Vec<Commit>,
+) -> Result<(), Error> {
     groups.lane.check_running()?;
-    groups.limits.make_room_for_commits(group, &commits)?;
+    groups.limits.make_room_for_commits(user, group, &commits)?;
     if !commits.is_empty() {
         let change = OffsetChange::Commit(commits);
         groups

@@ -153,7 +153,7 @@ impl WireGroups {
         self.follow_catalog(&mut group);
         self.authorize_sources(&group, user)?;
         if known.as_deref() != Some(&group) {
-            self.store(name, group)?;
+            self.store_for(user, name, group)?;
         }
         Ok(())
     }
@@ -211,7 +211,7 @@ impl WireGroups {
             self.heartbeats.borrow_mut().remove(name);
         }
         let index = group.join(&claim.member, self.lane.host.random(), time_ms)?;
-        let group = self.store(name, group)?;
+        let group = self.store_for(user, name, group)?;
         let (member, generation) = (&group.members()[index], group.generation());
         self.record_heartbeat(name, member);
         tracing::info!(group = ?name, ?member, generation, "a member joined");
@@ -316,9 +316,20 @@ impl WireGroups {
     }
 
     fn store(&self, group: &str, state: Group) -> Result<Arc<Group>, Error> {
-        self.limits.make_group_room(group)?;
+        self.store_for(None, group, state)
+    }
+
+    /// What it adds counts against `user`.
+    fn store_for(
+        &self,
+        user: Option<&Subject>,
+        group: &str,
+        state: Group,
+    ) -> Result<Arc<Group>, Error> {
+        let user = user.map(|user| &*user.name);
+        self.limits.make_group_room(user, group)?;
         let growth = self.lane.proposed_state().groups().growth(group, &state);
-        self.limits.make_room_for_wire_group(group, growth)?;
+        self.limits.make_room_for_wire_group(user, group, growth)?;
         let stored = Arc::new(state);
         let protocol = self.lane.context.catalog().cluster().protocol();
         let difference = self

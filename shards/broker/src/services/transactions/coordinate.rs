@@ -189,8 +189,10 @@ impl CoordinatorTask {
         for _ in 0..TAKEOVERS_MAX {
             let status = self.step(|own| {
                 let (id, lane) = (&self.id, &own.lane);
+                own.admit_id(id, user)?;
                 let status =
                     own.propose(id, |ids| ids.plan_init(id, init, user, lane.host.random()))?;
+                own.note_user(id, user);
                 if !begins || status.phase != Phase::Ready {
                     return Ok(status);
                 }

@@ -13,13 +13,14 @@ use millrace_state::Error;
 use millrace_state::entry::Change;
 use millrace_state::footprint::Kind;
 use millrace_state::producers::ACTIVE_MS;
+use millrace_state::reserve::{Addition, Room};
 use millrace_state::transactions::{
     Coordinator, CoordinatorStep, Decision, IDS_MAX, Phase, Revocation, Transactor, TxnError,
     id_bytes, pending_bytes,
 };
 
 use super::status::TransactionStatus;
-use crate::lane::{Feature, Lane};
+use crate::lane::{FairShare, Feature, Lane};
 
 pub(super) type Plan = Result<Vec<CoordinatorStep>, Error>;
 
@@ -39,6 +40,10 @@ pub(super) struct TransactionCoordinator {
     pub aborted: Counter,
     pub timed_out: Counter,
     last_ends: RefCell<BTreeMap<Arc<str>, LastEnd>>,
+    /// Who last began a producer of each id here. Its transactions count against that user.
+    users: RefCell<BTreeMap<Arc<str>, Box<str>>>,
+    id_shares: FairShare<Arc<str>>,
+    open_shares: FairShare<Arc<str>>,
 }
 
 impl Feature for TransactionCoordinator {
@@ -55,6 +60,9 @@ impl TransactionCoordinator {
             aborted: Counter::default(),
             timed_out: Counter::default(),
             last_ends: RefCell::default(),
+            users: RefCell::default(),
+            id_shares: FairShare::new("transactional ids"),
+            open_shares: FairShare::new("open transactions"),
         }
     }
 
@@ -69,6 +77,7 @@ impl TransactionCoordinator {
         if (steps.iter()).any(|step| matches!(step, CoordinatorStep::Begin { .. })) {
             let open = lane.proposed_state().transactions().unfinished_count();
             (lane.context.limits).check(TRANSACTIONS_KEY, open, lane.options.transactions_max)?;
+            self.admit_transaction(id, open)?;
         }
         let bytes = steps.iter().map(|step| match step {
             CoordinatorStep::Begin { .. } => id_bytes(id),
@@ -90,6 +99,72 @@ impl TransactionCoordinator {
         let known = proposed.transactions().get(id)?;
         let is_ending = matches!(known.phase, Phase::Ending(_));
         Ok(TransactionStatus::new(lane, id, known, is_ending))
+    }
+
+    /// Notes that `user` has begun a producer of `id`.
+    pub fn note_user(&self, id: &Arc<str>, user: Option<&str>) {
+        let mut users = self.users.borrow_mut();
+        // Ids that other leaders forgot are still here.
+        if users.len() >= 2 * IDS_MAX {
+            users.clear();
+        }
+        users.extend(user.map(|user| (id.clone(), user.into())));
+    }
+
+    /// Refuses a new id that would leave other users too few, unless idle ones can be forgotten.
+    pub fn admit_id(&self, id: &Arc<str>, user: Option<&str>) -> Result<(), Error> {
+        let lane = &*self.lane;
+        let is_there = |id: &Arc<str>| lane.proposed_state().transactions().get(id).is_ok();
+        let (before_ms, mut forgotten) = (lane.clock.cutoff_ms(ACTIVE_MS as u64), 0);
+        while user.is_some() && !is_there(id) {
+            let used = lane.proposed_state().transactions().count();
+            let fitting = lane.room(Kind::TransactionalIds).max(0) as usize / id_bytes(id);
+            let free = fitting.min(IDS_MAX.saturating_sub(used));
+            let (key, room) = (id.clone(), Room { used, free });
+            let addition = Addition {
+                key,
+                units: 1,
+                room,
+            };
+            let Err(error) = (self.id_shares).admit(&lane.context, user, addition, is_there) else {
+                break;
+            };
+            let idlest = lane.proposed_state().transactions().idlest(before_ms);
+            let Some(idlest) = idlest.filter(|_| forgotten < EVICTIONS_MAX) else {
+                lane.context.limits.note_error(&error);
+                log_refusal(
+                    &lane.counters.refused_transactional_ids,
+                    "a transactional id",
+                    &error,
+                );
+                return Err(error);
+            };
+            self.forget(&idlest);
+            forgotten += 1;
+        }
+        Ok(())
+    }
+
+    /// Refuses a transaction beside `open` others, if it would leave other users too few.
+    fn admit_transaction(&self, id: &Arc<str>, open: usize) -> Result<(), Error> {
+        let (lane, users) = (&*self.lane, self.users.borrow());
+        let (key, room) = (id.clone(), Room::of(open, lane.options.transactions_max));
+        let is_open = |id: &Arc<str>| {
+            let proposed = lane.proposed_state();
+            (proposed.transactions().get(id)).is_ok_and(|it| it.is_unfinished())
+        };
+        let (user, addition) = (
+            users.get(id).map(|it| &**it),
+            Addition {
+                key,
+                units: 1,
+                room,
+            },
+        );
+        (self
+            .open_shares
+            .admit(&lane.context, user, addition, is_open))
+        .inspect_err(|error| lane.context.limits.note_error(error))
     }
 
     /// At a limit on ids, forgets the idlest, or refuses a new one if all are active.
@@ -128,6 +203,7 @@ impl TransactionCoordinator {
 
     pub fn forget(&self, id: &str) {
         self.last_ends.borrow_mut().remove(id);
+        self.users.borrow_mut().remove(id);
         let (wall_ms, step) = (self.lane.clock.stamp_ms(), CoordinatorStep::Forget);
         self.lane
             .propose(Change::Coordinator { id, wall_ms, step }, Vec::new());

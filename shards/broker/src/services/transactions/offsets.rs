@@ -34,6 +34,9 @@ pub(super) struct Stage<M> {
     pub group: Arc<str>,
     pub member: M,
     pub commits: Vec<Commit>,
+    /// Whom the offsets count against. A call that is forwarded loses it.
+    #[serde(skip)]
+    pub user: Option<Arc<str>>,
 }
 
 pub(super) type StageWireOffsets = Stage<Member>;
@@ -47,7 +50,14 @@ impl LaneCall for StageWireOffsets {
     fn serve(self, own: &Rc<TransactionParticipant>, responder: Responder<()>) {
         own.lane.step(responder, || {
             own.check_wire_member(&self.group, &self.member, &self.commits)?;
-            stage(own, &self.who, self.group, Some(self.member), self.commits)
+            stage(
+                own,
+                &self.who,
+                self.user.as_deref(),
+                self.group,
+                Some(self.member),
+                self.commits,
+            )
         });
     }
 }
@@ -64,7 +74,14 @@ impl LaneCall for StageKafkaOffsets {
             check_group_name(&self.group)?;
             let verdict = own.groups.check_kafka_txn_commit(&self.group, &self.member);
             if verdict.is_ok() {
-                stage(own, &self.who, self.group, None, self.commits)?;
+                stage(
+                    own,
+                    &self.who,
+                    self.user.as_deref(),
+                    self.group,
+                    None,
+                    self.commits,
+                )?;
             }
             Ok(verdict)
         });
@@ -75,11 +92,14 @@ impl LaneCall for StageKafkaOffsets {
 fn stage(
     own: &TransactionParticipant,
     who: &Transactor,
+    user: Option<&str>,
     group: Arc<str>,
     member: Option<Member>,
     commits: Vec<Commit>,
 ) -> Result<(), Error> {
-    own.groups.limits.make_room_for_commits(&group, &commits)?;
+    own.groups
+        .limits
+        .make_room_for_commits(user, &group, &commits)?;
     {
         let proposed = own.lane.proposed_state();
         let open = proposed.participants().check_open(who)?;

@@ -84,6 +84,7 @@ impl Transactions {
         group: Arc<str>,
         member: GroupMember,
         commits: Vec<Commit>,
+        user: Option<Arc<str>>,
         routing: Routing,
     ) -> Result<Result<(), Refusal>, Error> {
         let (router, lane) = (&self.router, self.coordinator_lane(&group)?);
@@ -94,6 +95,7 @@ impl Transactions {
                     group,
                     member,
                     commits,
+                    user,
                 };
                 return router.send(lane, call, routing).await;
             }
@@ -102,6 +104,7 @@ impl Transactions {
                 group,
                 member,
                 commits,
+                user,
             },
         };
         // The group is tried first, so that offsets which it refuses leave no trace.
