@@ -10,7 +10,8 @@ use std::process::Command;
 use kafka_protocol::messages::CreateTopicsRequest;
 
 use millrace_client::{
-    Config, PopOptions, Record, TopicOptions, TransactionConfig, UserOptions, blocking,
+    Acl, AclFilter, AclOperation, Config, PopOptions, QuotaEntity, QuotaKey, Record, ResourceType,
+    TopicOptions, TransactionConfig, UserOptions, blocking,
 };
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::entry::Change;
@@ -20,6 +21,7 @@ use serde_json::Value;
 
 use crate::compaction::{EAGER, await_compaction, keyed, try_stored};
 use crate::kafka_groups::member::Member;
+use crate::listeners::with_listeners;
 use crate::security::{connect, token_of, with_users};
 use crate::support::command::JOIN_GROUP;
 use crate::support::{
@@ -408,6 +410,53 @@ fn every_store_with_batched_changes_has_its_topics_and_members() {
     }
 }
 
+fn start_for_teams(setup: Setup) -> Broker {
+    let setup = with_listeners(setup.shards(1), &[("inside", "wire", "")]);
+    with_users(setup, &[("root", "*")]).start()
+}
+
+fn acls_of(team: &str) -> [Acl; 2] {
+    let deny = Acl::deny(team, AclOperation::Read, ResourceType::Group, "g");
+    [
+        Acl::allow(team, AclOperation::All, ResourceType::Topic, team).prefixed(),
+        deny.from_host("10.1.0.0/16".parse().unwrap()),
+    ]
+}
+
+#[test]
+#[ignore = "writes a new fixture"]
+fn write_teams() {
+    let add = |broker: &Broker, team| {
+        let root = connect(broker, "root");
+        root.add_user_without_token(team, &UserOptions::default())
+            .unwrap();
+        root.add_acls(&acls_of(team)).unwrap();
+        let quota = [(QuotaKey::RequestPercentage, "50")];
+        root.set_quotas(&QuotaEntity::user(team), &quota).unwrap();
+    };
+    let broker = start_for_teams(Setup::new());
+    add(&broker, HALVES[0]);
+    let broker = broker.stop().start();
+    add(&broker, HALVES[1]);
+    pack(&broker.kill(), "teams", &["metadata", "log"]);
+}
+
+#[test]
+fn every_store_with_teams_has_their_users_acls_and_quotas() {
+    for setup in unpack("teams") {
+        let broker = start_for_teams(setup);
+        let root = connect(&broker, "root");
+        let (users, quotas) = (root.list_users().unwrap(), root.list_quotas().unwrap());
+        assert_eq!((users.len(), quotas.len()), (3, 2));
+        for (team, user) in HALVES.into_iter().zip(users) {
+            assert_eq!((&*user.name, user.has_token), (team, false));
+            let mut own = AclFilter::default();
+            own.user = Some(team.into());
+            assert_eq!(root.list_acls(&own).unwrap(), acls_of(team));
+        }
+    }
+}
+
 fn pack(setup: &Setup, kind: &str, members: &[&str]) {
     let archive = fixtures().join(format!("{kind}-{}.tar.gz", env!("CARGO_PKG_VERSION")));
     assert!(!archive.exists(), "this version has its fixture");
@@ -455,7 +504,8 @@ fn the_fixtures_hold_every_kind_of_entry() {
         .chain(unpack("rare"))
         .chain(unpack("compacted"))
         .chain(unpack("owned"))
-        .chain(unpack("batched"));
+        .chain(unpack("batched"))
+        .chain(unpack("teams"));
     let dump = String::from_iter(logs.map(|it| it.offline(&["log", "dump"]).success()));
     let words = BTreeSet::from_iter(dump.split(|it: char| !it.is_alphanumeric()));
     let kinds = [

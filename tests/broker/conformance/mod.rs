@@ -17,6 +17,7 @@ mod permissions;
 mod reads;
 mod sessions;
 mod starving;
+mod teams;
 mod transactions;
 mod writes;
 
@@ -165,6 +166,21 @@ fn conforms(deployment: &Deployment, rules: &[Rule]) {
 #[test]
 fn on_the_listeners_of_a_single_node() {
     conforms(&Deployment::single(), RULES);
+}
+
+#[test]
+fn two_teams_on_a_single_node() {
+    teams::are_kept_apart(&Deployment::single());
+}
+
+#[test]
+fn two_teams_inside_the_brokers_process() {
+    teams::are_kept_apart(&Deployment::embedded());
+}
+
+#[test]
+fn two_teams_in_a_cluster() {
+    teams::are_kept_apart(&Deployment::cluster(|setup| setup));
 }
 
 #[test]

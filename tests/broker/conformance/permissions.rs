@@ -12,6 +12,7 @@ use super::callers::{Caller, USE};
 use super::case::Case;
 use super::deployment::LOCKED;
 use super::sessions::{open_kafka, try_call};
+use super::teams::Names;
 use crate::security::AUTHORIZATION;
 use crate::support::kafka::{Kafka, batch, name, text};
 use crate::support::payload::request_line;
@@ -199,6 +200,8 @@ pub struct KafkaRow {
     pub api: &'static Api,
     pub needs: &'static str,
     pub names_topic: bool,
+    /// As text.
+    pub request: String,
     pub send: SendRequest,
 }
 
@@ -217,13 +220,24 @@ where
         api,
         needs,
         names_topic: format!("{request:?}").contains(topic),
+        request: format!("{request:?}"),
         send: Box::new(move |client| Some(format!("{:?}", try_call(client, version, &request)?))),
     }
 }
 
 /// The requests that obey a topic's policy name `topic`.
-#[rustfmt::skip]
 pub fn kafka_rows(topic: &str) -> Vec<KafkaRow> {
+    kafka_rows_naming(Names {
+        topic,
+        changed_topic: "absent",
+        group: "g",
+        id: "x",
+    })
+}
+
+#[rustfmt::skip]
+pub fn kafka_rows_naming(names: Names) -> Vec<KafkaRow> {
+    let Names { topic, changed_topic: changed, .. } = names;
     macro_rules! rows {
         ($r:ident; $($type:ident $needs:expr => $fill:expr;)*) => {
             vec![$(kafka_row($needs, topic, |$r: &mut $type| { _ = &$r; $fill; })),*]
@@ -236,7 +250,7 @@ pub fn kafka_rows(topic: &str) -> Vec<KafkaRow> {
             one(&mut item.$parts);
         }};
     }
-    let (id, group) = (|| TransactionalId(text("x")), || GroupId(text("g")));
+    let (id, group) = (|| TransactionalId(text(names.id)), || GroupId(text(names.group)));
     rows! { r;
         ProduceRequest "w" => *r = kafka::produce(topic, 0, &batch(&["m"]));
         FetchRequest "r" => *r = kafka::fetch(topic, &[(0, 0)]).with_max_wait_ms(0);
@@ -250,15 +264,24 @@ pub fn kafka_rows(topic: &str) -> Vec<KafkaRow> {
             let resource = one(&mut r.resources);
             (resource.resource_type, resource.resource_name) = (2, text(topic));
         };
-        CreateTopicsRequest "a" => one(&mut r.topics);
-        DeleteTopicsRequest "a" => r.topic_names = vec![name("absent")];
-        CreatePartitionsRequest "a" => one(&mut r.topics);
-        DeleteRecordsRequest "a" => topic!(r.topics, name = "absent", partitions);
+        CreateTopicsRequest "a" => one(&mut r.topics).name = name(changed);
+        DeleteTopicsRequest "a" => r.topic_names = vec![name(changed)];
+        CreatePartitionsRequest "a" => {
+            let grown = one(&mut r.topics);
+            (grown.name, grown.count) = (name(changed), 9);
+        };
+        DeleteRecordsRequest "a" => topic!(r.topics, name = changed, partitions);
         DescribeLogDirsRequest "a" => {};
         DescribeClientQuotasRequest "a" => {};
         AlterClientQuotasRequest "a" => one(&mut r.entries);
-        AlterConfigsRequest "a" => one(&mut r.resources);
-        IncrementalAlterConfigsRequest "a" => one(&mut r.resources);
+        AlterConfigsRequest "a" => {
+            let resource = one(&mut r.resources);
+            (resource.resource_type, resource.resource_name) = (2, text(changed));
+        };
+        IncrementalAlterConfigsRequest "a" => {
+            let resource = one(&mut r.resources);
+            (resource.resource_type, resource.resource_name) = (2, text(changed));
+        };
         DescribeAclsRequest "a" => {};
         CreateAclsRequest "a" => one(&mut r.creations);
         DeleteAclsRequest "a" => one(&mut r.filters);
@@ -266,9 +289,9 @@ pub fn kafka_rows(topic: &str) -> Vec<KafkaRow> {
         AlterUserScramCredentialsRequest "a" => one(&mut r.upsertions);
         DeleteGroupsRequest "a" => r.groups_names = vec![group()];
         OffsetDeleteRequest "a" => r.group_id = group();
-        WriteTxnMarkersRequest "a" => topic!(one(&mut r.markers).topics, name = "absent", partition_indexes);
-        FindCoordinatorRequest "g" => r.key = text("g");
-        JoinGroupRequest "g" => {};
+        WriteTxnMarkersRequest "a" => topic!(one(&mut r.markers).topics, name = changed, partition_indexes);
+        FindCoordinatorRequest "g" => r.key = text(names.group);
+        JoinGroupRequest "g" => r.group_id = group();
         SyncGroupRequest "g" => r.group_id = group();
         HeartbeatRequest "g" => r.group_id = group();
         LeaveGroupRequest "g" => r.group_id = group();
@@ -278,7 +301,7 @@ pub fn kafka_rows(topic: &str) -> Vec<KafkaRow> {
         OffsetCommitRequest "rg" => { r.group_id = group(); topic!(r.topics, name = topic, partitions) };
         InitProducerIdRequest "w" => r.transactional_id = None;
         InitProducerIdRequest "t" => r.transactional_id = Some(id());
-        FindCoordinatorRequest "t" => (r.key, r.key_type) = (text("x"), 1);
+        FindCoordinatorRequest "t" => (r.key, r.key_type) = (text(names.id), 1);
         EndTxnRequest "t" => r.transactional_id = id();
         ListTransactionsRequest "" => {};
         DescribeTransactionsRequest "t" => r.transactional_ids = vec![id()];
@@ -322,7 +345,7 @@ pub fn kafka(case: &Case) {
     assert!(wrong.is_empty(), "{wrong:#?}");
 }
 
-fn is_unauthorized(reply: &str) -> bool {
+pub fn is_unauthorized(reply: &str) -> bool {
     let has = |code| {
         [',', ' ']
             .iter()

@@ -1,19 +1,13 @@
-//! SASL and the ACL requests, raw and through stock clients.
+//! SASL, raw and through stock clients.
 
-use kafka_protocol::messages::create_acls_request::AclCreation;
-use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
-use kafka_protocol::messages::{
-    CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest, SaslAuthenticateRequest,
-    SaslHandshakeRequest,
-};
-use millrace_client::{Record, TopicOptions, UserOptions};
+use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
+use millrace_client::TopicOptions;
 
-use super::{assert_refused, connect, listing, send, start, token_of, with_users};
+use super::{start, token_of, with_users};
 use crate::stock_clients::driver::Library;
-use crate::support::kafka::{Kafka, batch, fetch, text};
+use crate::support::kafka::{Kafka, text};
 use crate::support::{Authority, Broker, Setup, eventually};
 
-const TOPIC_AUTHORIZATION_FAILED: i16 = 29;
 const SASL_AUTHENTICATION_FAILED: i16 = 58;
 
 /// With PLAIN. Returns the error code.
@@ -25,7 +19,7 @@ pub fn log_in(client: &mut Kafka, user: &str, token: &str) -> i16 {
     client.call(2, &request).error_code
 }
 
-fn session(broker: &Broker, user: &str) -> Kafka {
+pub fn session(broker: &Broker, user: &str) -> Kafka {
     let mut client = broker.kafka();
     assert_eq!(log_in(&mut client, user, &token_of(user)), 0);
     client

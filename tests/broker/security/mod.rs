@@ -1,5 +1,7 @@
 //! TLS, users, what they may do, and the limits on all of them.
 
+mod acls;
+mod audit;
 pub mod kafka;
 mod limits;
 mod policies;

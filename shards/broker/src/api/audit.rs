@@ -8,7 +8,6 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_model::acl::ResourceType;
 use millrace_runtime::Counter;
 use millrace_state::{Error, Outcome};
 
@@ -102,10 +101,9 @@ impl Scope {
         }
     }
 
-    pub(super) fn audit_denial(&self, operation: &str, resource: ResourceType, name: Option<&str>) {
-        self.shared.counters.denials.add(1);
+    pub(super) fn log_denial(&self, operation: &str, resource: &str, name: Option<&str>) {
         self.audit(Kind::Denial, |user, from| {
-            let (resource, name) = (resource.name(), name.map(shortened));
+            let name = name.map(shortened);
             tracing::warn!(target: AUDIT_TARGET, user, from, operation, resource, name, "denied");
         });
     }

@@ -175,7 +175,8 @@ impl Scope {
     }
 
     pub(super) fn refuse_anonymous(&self) -> Error {
-        self.audit_denial("connect", ResourceType::Cluster, None);
+        self.shared.counters.denials.add(1);
+        self.log_denial("request", "cluster", None);
         AccessError::LoginRequired.into()
     }
 
@@ -185,7 +186,8 @@ impl Scope {
         operation: AclOperation,
         name: Option<&str>,
     ) {
-        self.audit_denial(operation.name(), resource, name);
+        self.shared.counters.denials.add(1);
+        self.log_denial(operation.name(), resource.name(), name);
     }
 }
 

@@ -227,6 +227,12 @@ impl CallerControl {
         self.0.router.knows_rights.get()
     }
 
+    /// Audits a login that failed. `claimed` is given only if a user has that name, since any other
+    /// may be a token in the wrong field.
+    pub fn note_failed_login(&self, claimed: Option<&str>) {
+        self.0.log_denial("login", "user", claimed);
+    }
+
     /// Counts a refusal for want of a login.
     pub fn note_denial(&self) {
         self.0.refuse_anonymous();

@@ -122,6 +122,7 @@ impl Session {
         match &user {
             Some(_) => self.logins().count_success(),
             None => {
+                (self.control).note_failed_login(claimed.as_ref().map(|user| &*user.name));
                 (self
                     .logins()
                     .fail(self.peer, claimed.as_deref(), None, began))
@@ -164,6 +165,7 @@ impl Session {
     /// Leaves the caller anonymous, and waits out the delay of a login that `began` then.
     pub async fn fail_login(&self, cause: &str, began: Duration) {
         self.set_login(None, None);
+        self.control.note_failed_login(None);
         (self.logins().fail(self.peer, None, Some(cause), began)).await;
     }
 
