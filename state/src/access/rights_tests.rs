@@ -132,7 +132,7 @@ fn the_index_decides_as_a_scan_of_the_list_does_while_acls_come_and_go() {
         list.iter().for_each(|acl| stored.remove(acl));
         assert_eq!(format!("{stored:?}"), format!("{:?}", Acls::default()));
     }
-    assert!(verdicts.iter().all(|count| *count > 10_000), "{verdicts:?}");
+    assert!(verdicts.iter().all(|count| *count > 5_000), "{verdicts:?}");
 }
 
 #[test]

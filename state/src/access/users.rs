@@ -43,9 +43,9 @@ pub struct User {
     pub generation: u64,
 }
 
-/// Refuses a name that is not 1 to 128 of `A-Z a-z 0-9 . _ - @ + /`.
+/// Refuses a name that is not 1 to 128 of `A-Z a-z 0-9 . _ - @ + / : |`.
 pub fn check_user_name(name: &str) -> Result<(), AccessError> {
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-@+/".contains(&byte);
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-@+/:|".contains(&byte);
     // As the value of an access list, it would reset that setting.
     let is_reserved = name == millrace_model::topic::DEFAULT_SETTING;
     match (1..=NAME_BYTES_MAX).contains(&name.len()) && name.bytes().all(is_allowed) && !is_reserved

@@ -43,7 +43,7 @@ pub enum AccessError {
         operation: AclOperation,
         name: Option<Arc<str>>,
     },
-    #[error("a user's name is 1 to 128 of A-Z a-z 0-9 . _ - @ + /, and is not `default`")]
+    #[error("a user's name is 1 to 128 of A-Z a-z 0-9 . _ - @ + / : |, and is not `default`")]
     InvalidName,
     #[error("the user exists already")]
     UserExists,

@@ -16,6 +16,8 @@ const PERMISSIONS: [(char, &str); 5] = [
 ];
 /// Any one of `a`, `r` and `w`.
 pub const USE: &str = "u";
+/// Either `a` or `w`.
+pub const IDEMPOTENT: &str = "i";
 pub const ROOT: &str = "root";
 /// Has all but `admin`, and is on no access list.
 pub const OUTSIDER: &str = "outsider";
@@ -57,11 +59,13 @@ impl Caller {
         let names = match (self, needs) {
             (Self::Anonymous, _) => return vec![None],
             (Self::Unpermitted, USE) => vec!["_gt".into()],
+            (Self::Unpermitted, IDEMPOTENT) => vec!["_rgt".into()],
             (Self::Unpermitted, _) => {
                 Vec::from_iter(needs.chars().map(|lacked| user(|it| it != lacked)))
             }
             (Self::Outsider, _) => vec![OUTSIDER.into()],
             (Self::Permitted, USE) => ["_a", "_r", "_w"].map(String::from).into(),
+            (Self::Permitted, IDEMPOTENT) => ["_a", "_w"].map(String::from).into(),
             (Self::Permitted, _) => vec![user(|it| needs.contains(it))],
             (Self::Administrator, _) => vec![ROOT.into()],
         };

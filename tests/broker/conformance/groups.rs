@@ -291,18 +291,23 @@ pub fn kafka_queue_groups(case: &Case) {
     // Each node lists the groups that it coordinates.
     let mut found = Vec::new();
     for node in case.deployment.nodes() {
-        let mut lister = open_kafka(node, case.caller.user("g").as_deref());
+        let user = match case.caller {
+            Caller::Unpermitted => Some("_rwt".into()),
+            caller => caller.user("g"),
+        };
+        let mut lister = open_kafka(node, user.as_deref());
         let reply = try_call(&mut lister, 4, &ListGroupsRequest::default());
         let code = reply.as_ref().map_or(Some(DISCONNECTED), error_code);
-        assert_eq!(code, refusal.filter(|_| !may_list(case)));
+        assert_eq!(code, refusal.filter(|code| *code == DISCONNECTED));
         for it in reply.into_iter().flat_map(|reply| reply.groups) {
             let shown = format!("{}/{}/{}", *it.group_id, it.protocol_type, it.group_state);
             found.extend(shown.strip_prefix(&case.name("")).map(String::from));
         }
     }
     found.sort();
-    if may_list(case) {
-        assert_eq!(found, ["queue//Empty", "shared//Empty"]);
+    match may_list(case) {
+        true => assert_eq!(found, ["queue//Empty", "shared//Empty"]),
+        false => assert_eq!(found, [""; 0]),
     }
 
     for group in &groups {

@@ -109,8 +109,11 @@ pub fn kafka(case: &Case) {
                 let request = DescribeConfigsRequest::default().with_resources(vec![resource]);
                 let result = &client.call(4, &request).results[0];
                 assert_eq!(
-                    (result.error_code, &result.error_message),
-                    (TOPIC_AUTHORIZATION_FAILED, &None)
+                    (result.error_code, result.error_message.as_deref()),
+                    (
+                        TOPIC_AUTHORIZATION_FAILED,
+                        Some("the user may not describe-configs any topic")
+                    )
                 );
             }
         }

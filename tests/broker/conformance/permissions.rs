@@ -8,7 +8,7 @@ use millrace_wire::kafka::Api;
 use millrace_wire::v2::extension::{FetchPosition, FetchRecords, FilterText, PublishRecords};
 use millrace_wire::v2::{Acks, Command, Producer};
 
-use super::callers::{Caller, USE};
+use super::callers::{Caller, IDEMPOTENT, USE};
 use super::case::Case;
 use super::deployment::LOCKED;
 use super::sessions::{open_kafka, try_call};
@@ -299,7 +299,7 @@ pub fn kafka_rows_naming(names: Names) -> Vec<KafkaRow> {
         DescribeGroupsRequest "g" => r.groups = vec![group()];
         OffsetFetchRequest "g" => r.group_id = group();
         OffsetCommitRequest "rg" => { r.group_id = group(); topic!(r.topics, name = topic, partitions) };
-        InitProducerIdRequest "w" => r.transactional_id = None;
+        InitProducerIdRequest IDEMPOTENT => r.transactional_id = None;
         InitProducerIdRequest "t" => r.transactional_id = Some(id());
         FindCoordinatorRequest "t" => (r.key, r.key_type) = (text(names.id), 1);
         EndTxnRequest "t" => r.transactional_id = id();

@@ -75,6 +75,9 @@ pub fn wire(case: &Case) {
     let sent = caller.ask(Command::SEND_OFFSETS_TO_TXN, &line);
     match case.refusal() {
         Some(refusal) => _ = case.expect("offsets", sent, Some(refusal)),
+        None if case.caller == Caller::Administrator => {
+            assert_eq!(sent.unwrap_err().code, "NOT_AUTHORIZED_FOR_OPERATION");
+        }
         None => assert_eq!(sent.unwrap_err().code, "group_not_found"),
     }
     if case.caller == Caller::Outsider || case.caller.is_admitted() {

@@ -107,7 +107,7 @@ fn a_jwt_has_the_rights_of_the_name_in_its_claim() {
         .set("security.oauth_user_claim", "azp");
     let broker = with_names(setup, &[("root", "*")]).start();
     let jwt = |name: &str| {
-        let mut claims = claims("auth0|17", 3600);
+        let mut claims = claims("Ann Lee", 3600);
         (claims["azp"], claims["aud"]) = (json!(name), json!(["other", "millrace"]));
         claims["exp"] = json!(u64::MAX);
         key.sign(&claims)

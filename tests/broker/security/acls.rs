@@ -271,7 +271,7 @@ fn the_command_adds_lists_and_removes_and_refuses_what_could_not_apply() {
             "no operation write",
         ),
         ("add --user ann --topic a --allow reed", "one of all, read"),
-        ("add --user a,b --topic a --allow read", "a user's name"),
+        ("add --user a,b --topic a --allow read", "name is 1 to 128"),
         ("add --user ann --topic a/b --allow read", "invalid ACL"),
         (
             "add --user ann --topic a --allow read --host here",
@@ -357,7 +357,7 @@ fn whatever_the_acls_say_only_its_own_user_adds_to_a_transaction_or_ends_it() {
         ] {
             assert_mentions(
                 &format!("{:?}", other.error(command.0, &line)),
-                &["another user's"],
+                &["another user"],
             );
         }
     }

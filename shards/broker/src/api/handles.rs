@@ -34,6 +34,14 @@ pub struct Describe;
 #[derive(Clone, Copy, Debug)]
 pub struct DescribeConfigs;
 
+/// Adding partitions.
+#[derive(Clone, Copy, Debug)]
+pub struct Alter;
+
+impl Mode for Alter {
+    const OPERATION: AclOperation = AclOperation::Alter;
+}
+
 impl Mode for Read {
     const OPERATION: AclOperation = AclOperation::Read;
 }

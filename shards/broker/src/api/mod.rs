@@ -27,7 +27,7 @@ pub use access::{Access, Names};
 pub use audit::AUDIT_TARGET;
 pub use caller::Caller;
 pub use entry::{Api, CallerControl, Mailbox};
-pub use handles::{Describe, DescribeConfigs, Mode, Read, TopicHandle, TopicKey, Write};
+pub use handles::{Alter, Describe, DescribeConfigs, Mode, Read, TopicHandle, TopicKey, Write};
 pub use login::Login;
 pub use millrace_replication::inflate::{Inflated, Inflater, steps};
 pub use millrace_replication::{

@@ -13,7 +13,7 @@ use kafka_protocol::messages::{
     BrokerId, CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest,
     CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
 };
-use millrace_broker::api::{Describe, DescribeTopicConfigs, TopicHandle};
+use millrace_broker::api::{Alter, Describe, DescribeTopicConfigs, TopicHandle};
 use millrace_model::acl::AclOperation;
 use millrace_model::topic::is_valid_topic_name;
 use millrace_runtime::pace;
@@ -261,7 +261,7 @@ async fn added_partitions(
     call: &Call,
     asked: &CreatePartitionsTopic,
 ) -> Result<TopicChange, Refusal> {
-    let topic = call.topic::<Describe>(&asked.name)?;
+    let topic = call.topic::<Alter>(&asked.name)?;
     let existing = topic.partitions.len() as u32;
     let count = u32::try_from(asked.count)
         .ok()

@@ -36,7 +36,7 @@ pub enum Nameless {
     #[error("the client's certificate has no email address; see security.tls_client_name")]
     NoEmail,
     #[error(
-        "the name in the client's certificate is not 1 to 128 of A-Z a-z 0-9 . _ - @ + /, or is `default`"
+        "the name in the client's certificate is not 1 to 128 of A-Z a-z 0-9 . _ - @ + / : |, or is `default`"
     )]
     InvalidName,
     #[error("certificates name nobody here, since security.tls_client_name is \"none\"")]

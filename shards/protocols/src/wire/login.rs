@@ -1,5 +1,6 @@
 //! AUTH, and the credentials that any text request may carry.
 
+use millrace_broker::api::{ListNodes, Names, Request as _};
 use millrace_model::Outcome;
 use millrace_runtime::Permit;
 use millrace_state::Error;
@@ -62,6 +63,8 @@ pub(super) fn check_login(call: &Call) -> Result<(), Refusal> {
         .filter(|_| !matches!(call.command, Command::HELP | Command::EXIT))
     {
         Some(cause) => {
+            // The check fails, and is made so that the denial is counted and audited.
+            _ = call.session.caller.check(ListNodes::ACCESS, Names::default);
             let error = TypedError::new("authentication_required").with("command", call.command);
             Err(error.with_reason(cause).into())
         }

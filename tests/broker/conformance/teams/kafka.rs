@@ -3,7 +3,6 @@
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::*;
-use millrace_model::batch;
 
 use super::super::deployment::Deployment;
 use super::super::permissions::{is_unauthorized, kafka_rows_naming};
@@ -84,11 +83,15 @@ fn by_topic_id(deployment: &Deployment) {
 fn as_reds_producer(deployment: &Deployment, red: &Team) {
     const TRANSACTIONAL_ID_AUTHORIZATION_FAILED: i16 = 53;
     let (producer, epoch) = (red.producer.0, red.producer.1 as i16);
-    let mut joining = kafka::batch(&["m"]);
-    batch::set_transactional(&mut joining, producer, epoch);
+    let mut joining = kafka::builder(&["m"]);
+    joining.set_producer(producer, epoch, 0);
+    joining.set_transactional();
     let mut fencing = kafka::builder(&["m"]);
     fencing.set_producer(producer, i16::MAX, 0);
-    for (id, records) in [(Some("blue.id"), joining), (None, fencing.finish())] {
+    for (id, records) in [
+        (Some("blue.id"), joining.finish()),
+        (None, fencing.finish()),
+    ] {
         let produce = kafka::produce(SHARED, 0, &records);
         let produce = produce.with_transactional_id(id.map(|id| text(id).into()));
         let reply = KafkaSession::new(deployment, Some(BLUE)).reply(9, &produce);

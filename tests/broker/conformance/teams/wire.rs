@@ -63,7 +63,11 @@ fn records_in_transaction(topic: &str, id: &str, (producer, epoch): (i64, i64)) 
 }
 
 fn fill(command: Command, template: &str, names: Names) -> Vec<u8> {
-    let line = (template.replace("{t}", names.topic))
+    let topic = match command {
+        Command::TXN_APPEND_STREAM if names.topic == OWN.topic => "blue.events",
+        _ => names.topic,
+    };
+    let line = (template.replace("{t}", topic))
         .replace("{c}", names.changed_topic)
         .replace("{g}", names.group)
         .replace("{x}", names.id);
@@ -84,9 +88,8 @@ fn fill(command: Command, template: &str, names: Names) -> Vec<u8> {
     }
 }
 
-/// On a new connection, since STREAM takes one over.
-fn reply(deployment: &Deployment, command: Command, payload: Vec<u8>) -> String {
-    match WireSession::new(deployment, Some(BLUE)).call(command, payload) {
+fn reply(blue: &mut WireSession, command: Command, payload: Vec<u8>) -> String {
+    match blue.call(command, payload) {
         Ok(reply) => String::from_utf8_lossy(&reply).into(),
         Err(error) => format!("{error:?}"),
     }
@@ -97,11 +100,14 @@ fn is_refusal(reply: &str) -> bool {
 }
 
 pub fn intrude(deployment: &Deployment, red: &Team, blue: &Team) {
+    let connect = || WireSession::new(deployment, Some(BLUE));
+    let mut session = connect();
     let mut tried = BTreeSet::from_iter(WITH_HANDLES.split(' ').map(command).map(|it| it.0));
     for (names, template) in NAMING {
         for command in names.split_whitespace().map(command) {
-            let ask = |names| reply(deployment, command, fill(command, template, names));
-            let own = ask(OWN);
+            // On a connection of its own, which STREAM takes over.
+            let own = reply(&mut connect(), command, fill(command, template, OWN));
+            let mut ask = |names| reply(&mut session, command, fill(command, template, names));
             assert!(!is_refusal(&own) && !own.contains(MARK), "{command}: {own}");
             for (name, names, absent) in intrusions() {
                 if fill(command, template, names) != fill(command, template, OWN) {
@@ -114,7 +120,7 @@ pub fn intrude(deployment: &Deployment, red: &Team, blue: &Team) {
         }
     }
     for command in LISTING.split(' ').map(command) {
-        let listed = reply(deployment, command, request_line("all=true"));
+        let listed = reply(&mut session, command, request_line("all=true"));
         assert!(!listed.contains(MARK), "{command}: {listed}");
         assert!(
             listed.contains("blue.") || command == Command::LIST_NODES,
@@ -124,7 +130,7 @@ pub fn intrude(deployment: &Deployment, red: &Team, blue: &Team) {
     }
     // All the rest need no login, or are for operators or brokers.
     for row in wire_rows().filter(|row| !tried.contains(&row.command.0) && row.needs != "-") {
-        let reply = reply(deployment, row.command, request_line(&red.transaction()));
+        let reply = reply(&mut session, row.command, request_line(&red.transaction()));
         let is_refused = is_refusal(&reply) || reply.contains("internal_command_unauthorized");
         assert!(
             is_refused && ["a", "!"].contains(&row.needs),
@@ -133,7 +139,7 @@ pub fn intrude(deployment: &Deployment, red: &Team, blue: &Team) {
         );
     }
     through_handles(red, blue);
-    through_the_shared_topic(deployment, red, blue);
+    through_the_shared_topic(&mut session, red, blue);
 }
 
 fn through_handles(red: &Team, blue: &Team) {
@@ -165,7 +171,7 @@ fn through_handles(red: &Team, blue: &Team) {
     }
 }
 
-fn through_the_shared_topic(deployment: &Deployment, red: &Team, blue: &Team) {
+fn through_the_shared_topic(session: &mut WireSession, red: &Team, blue: &Team) {
     let found = blue.client.find(SHARED, b"k", &FindOptions::default());
     let open = blue.client.transactions_on(SHARED);
     for shown in [
@@ -199,7 +205,7 @@ fn through_the_shared_topic(deployment: &Deployment, red: &Team, blue: &Team) {
         tries.push((command, request_line(line)));
     }
     for (command, payload) in tries {
-        let reply = reply(deployment, command, payload);
+        let reply = reply(session, command, payload);
         assert!(is_refusal(&reply), "{command}: {reply}");
     }
 }

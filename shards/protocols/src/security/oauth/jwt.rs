@@ -65,7 +65,7 @@ pub enum JwtError {
     #[error("the JWT lacks the claim that names its user; see security.oauth_user_claim")]
     NoName,
     #[error(
-        "the JWT's user is not 1 to 128 of A-Z a-z 0-9 . _ - @ + /, or is `default`; see security.oauth_user_claim"
+        "the JWT's user is not 1 to 128 of A-Z a-z 0-9 . _ - @ + / : |, or is `default`; see security.oauth_user_claim"
     )]
     InvalidName,
     #[error("the client asks to act as another user than its JWT names")]
