@@ -18,7 +18,7 @@ need() {
 case $name in
     librdkafka | kafka-python) toolchain=$(need python3 -m pip --version) ;;
     kcat) toolchain=$(need kcat -V) ;;
-    java | kafka-streams | kafka-configs | kafka-quotas) toolchain=$(need javac -version && need command -v mvn) ;;
+    java | kafka-streams | kafka-configs | kafka-quotas | kafka-tools) toolchain=$(need javac -version && need command -v mvn) ;;
     franz-go | kafka-go) toolchain=$(need go version) ;;
     kafkajs) toolchain=$(need node --version && need command -v npm) ;;
     *) echo "no such client: $name" >&2 && exit 2 ;;
@@ -39,7 +39,7 @@ case $name in
         run=("$(python3 -c 'import sys; print(sys.executable)')" "$PWD/driver.py")
         ;;
     kcat) run=(bash "$PWD/driver.sh") ;;
-    java | kafka-streams | kafka-configs | kafka-quotas)
+    java | kafka-streams | kafka-configs | kafka-quotas | kafka-tools)
         mvn --quiet --batch-mode dependency:copy-dependencies
         javac -Xlint:all -Werror -cp 'lib/*' -d classes ./*.java
         run=(java -Xmx256m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 "-Djava.io.tmpdir=$PWD"

@@ -22,6 +22,7 @@ done
 "$sources/install.sh" kafka-streams kafka-streams
 "$sources/install.sh" kafka-configs kafka-configs
 "$sources/install.sh" kafka-quotas kafka-quotas
+"$sources/install.sh" kafka-tools kafka-tools
 
 mkdir -p eslint
 cp "$sources"/kafkajs/* eslint

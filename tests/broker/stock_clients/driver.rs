@@ -6,7 +6,7 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdin, Command, Stdio};
+use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
@@ -129,10 +129,16 @@ impl Driver {
     /// Ends its input, and waits for it to close in good order.
     #[track_caller]
     pub fn close(&mut self) {
+        let status = self.exit();
+        assert!(status.success(), "{}: {status}", self.title);
+    }
+
+    /// Ends its input, and waits for it to end in any way.
+    #[track_caller]
+    pub fn exit(&mut self) -> ExitStatus {
         self.stdin = None;
         let what = format!("{} to close", self.title);
-        let status = wait_for(&what, || self.child.try_wait().unwrap());
-        assert!(status.success(), "{}: {status}", self.title);
+        wait_for(&what, || self.child.try_wait().unwrap())
     }
 
     pub fn kill(&mut self) {

@@ -1,6 +1,7 @@
 //! Stock Kafka clients against the real binary. Here are the scenarios that every client runs, on
 //! its default settings; `features` has those that need particular clients or settings.
 
+mod acls;
 mod configs;
 pub mod driver;
 mod exactly_once;
