@@ -97,7 +97,7 @@ pub struct Router {
     /// Raised when a right may have been taken away. Only the request layer waits on it.
     pub access_changed: Signal,
 
-    /// Whether the catalog has been current since the start and, if there are users, in the last
+    /// Whether the catalog has been current since the start and, if clients log in, in the last
     /// seconds. Otherwise, who may do what is unknown.
     pub knows_rights: Cell<bool>,
     rights_age: RefCell<RightsAge>,
@@ -336,8 +336,8 @@ impl Router {
         let mut age = self.rights_age.borrow_mut();
         let had_started = age.was_ever_whole();
         age.note(now, self.catalog().version(), leaders);
-        // Without users, anybody may change a topic's policy, so an old one gives nothing away.
-        let can_go_stale = self.context.is_clustered() && !self.users().is_empty();
+        // Without logins, anybody may change a topic's policy, so an old one gives nothing away.
+        let can_go_stale = self.context.is_clustered() && self.users().has_authentication();
         let knows = age.was_ever_whole() && (!can_go_stale || age.is_recent(now));
         if self.knows_rights.replace(knows) == knows || !had_started {
             return;
