@@ -49,10 +49,13 @@ impl<K: Ord + Clone> FairShare<K> {
             let user = (context.options.users.find(name)).or_else(|| catalog.users().find(name));
             user.is_some_and(|user| user.permissions.meets(Permission::Admin))
         };
-        let Some(user) = user.filter(|name| addition.units > 0 && !is_administrator(name)) else {
+        let percent = context.options.reserve_percent;
+        let Some(user) = user.filter(|_| addition.units > 0) else {
             return Ok(());
         };
-        let percent = context.options.reserve_percent;
+        if addition.room.in_reserve(addition.units, percent) > 0 && is_administrator(user) {
+            return Ok(());
+        }
         let admitted = (self.reserve.borrow_mut()).admit(user, addition, percent, left);
         admitted.map_err(|held| Error::LimitExceeded {
             limit: format!(

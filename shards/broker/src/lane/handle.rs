@@ -22,6 +22,7 @@ use millrace_runtime::{Class, Host, Signal, pace, run_or_spawn};
 use millrace_state::entry::{Change, Entry, Records};
 use millrace_state::footprint::Kind;
 use millrace_state::partitions::Extent;
+use millrace_state::reserve::Room;
 use millrace_state::settings::Durability;
 use millrace_state::streams::PlacedEvent;
 use millrace_state::{Error, LaneId, LaneState, PartitionId};
@@ -226,6 +227,17 @@ impl Lane {
         self.context
             .state_memory
             .room(kind, &self.context.catalog.borrow())
+    }
+
+    /// The tighter of a table's own room and the shard's for its kind, in rows of `row_bytes`.
+    pub fn tighter_room(&self, table: Room, kind: Kind, row_bytes: usize) -> Room {
+        let free = self.room(kind).max(0) as usize / row_bytes;
+        if table.free <= free {
+            return table;
+        }
+        let used = (self.context.state_memory).used(&self.context.catalog.borrow())[kind];
+        let used = used / row_bytes;
+        Room { used, free }
     }
 
     /// Whether there is [`Lane::room`] for `bytes`. A caller that then refuses must count that.

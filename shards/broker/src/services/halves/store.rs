@@ -17,12 +17,15 @@ use millrace_replication::{STORED_BYTES_MAX, held_index};
 use millrace_runtime::{Counter, Mutex, pace};
 use millrace_state::entry::Change;
 use millrace_state::footprint::Kind;
-use millrace_state::held::{Half, HalfDecision, HeldChange, HeldError, HeldId, HeldStep};
+use millrace_state::held::{
+    HALVES_MAX, Half, HalfDecision, HeldChange, HeldError, HeldId, HeldStep,
+};
+use millrace_state::reserve::{Addition, Room};
 use millrace_state::{Error, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use super::owner::{HalfAccess, SettledOwners, name_of, owner_of};
-use crate::lane::{Feature, Lane, LaneListener};
+use crate::lane::{FairShare, Feature, Lane, LaneListener};
 use crate::services::key_search::{ENTRY_EFFORT_BYTES, KeySearch};
 use crate::services::pending::{body_of, release};
 use crate::services::records::Reader;
@@ -72,6 +75,7 @@ pub struct HalfStore {
     lane: Rc<Lane>,
     reader: Rc<Reader>,
     settled_owners: RefCell<SettledOwners>,
+    shares: FairShare<HeldId>,
     /// One large batch is copied at a time.
     copying: Mutex,
     pub(super) checks: Counter,
@@ -96,6 +100,7 @@ impl HalfStore {
             lane: lane.clone(),
             reader,
             settled_owners: RefCell::default(),
+            shares: FairShare::new("undecided half messages"),
             copying: Mutex::default(),
             checks: Counter::default(),
         });
@@ -164,9 +169,27 @@ impl HalfStore {
             checks: 0,
         };
         self.lane.check_room(Kind::HalfMessages, half.bytes())?;
+        self.admit(id, &half)?;
         self.lane
             .propose(Change::Held(HeldChange::Prepare { id, half }), batch);
         Ok(())
+    }
+
+    /// Refuses a half message that would leave other users too little room for theirs.
+    fn admit(&self, id: HeldId, half: &Half) -> Result<(), Error> {
+        let (lane, proposed) = (&self.lane, self.lane.proposed_state());
+        let halves = &proposed.held().halves;
+        let table = Room::of(halves.count(), HALVES_MAX);
+        let addition = Addition {
+            key: id,
+            units: 1,
+            room: lane.tighter_room(table, Kind::HalfMessages, half.bytes()),
+        };
+        let is_there = |id: &HeldId| halves.get(*id).is_some();
+        (self
+            .shares
+            .admit(&lane.context, owner_of(&half.group), addition, is_there))
+        .inspect_err(|error| lane.context.limits.note_error(error))
     }
 
     /// A copy of `batch` to propose, once the lane has room.
