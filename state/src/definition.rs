@@ -79,7 +79,7 @@ impl Topic {
     }
 
     /// About the memory that it takes in the catalog, apart from its settings.
-    pub(crate) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         let rows = map_row_bytes::<Arc<str>, usize>() + map_row_bytes::<TopicId, usize>();
         let source = (self.dead_letters_of.as_ref()).map_or(0, |(topic, group)| {
             rows + 2 * shared_bytes(topic.len()) + heap_bytes(group.len())
@@ -89,6 +89,11 @@ impl Topic {
             + heap_bytes(self.name.len())
             + shared_bytes(self.name.len())
             + heap_bytes(size_of_val(&self.partitions[..]))
+    }
+
+    /// What its settings take in memory, if no other topic has the same.
+    pub fn settings_bytes(&self) -> usize {
+        crate::shared_settings::bytes_of(self)
     }
 
     /// The partition that clients know by `number`.

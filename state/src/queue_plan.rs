@@ -14,7 +14,7 @@ use crate::queues::{GroupChange, QueueGroup, QueueSettings};
 use crate::topics::RESERVED_NAME;
 
 /// Pairs of group and topic, in the whole store.
-const GROUPS_MAX: usize = 10_000;
+pub const QUEUE_GROUPS_MAX: usize = 10_000;
 
 pub const DEAD_LETTER_TOPICS_KEY: &str = "broker.max_dead_letter_topics_per_user";
 
@@ -141,8 +141,8 @@ impl Catalog {
         random: [u64; 3],
     ) -> Result<QueueGroup, Error> {
         let groups = self.queue_groups();
-        if groups.by_id.len() >= GROUPS_MAX {
-            return Err(Error::limit_exceeded("queue groups", GROUPS_MAX));
+        if groups.by_id.len() >= QUEUE_GROUPS_MAX {
+            return Err(Error::limit_exceeded("queue groups", QUEUE_GROUPS_MAX));
         }
         Ok(QueueGroup {
             id: QueueGroupId(((groups.id_max.0 >> 32) + 1) << 32 | random[0] >> 32),

@@ -19,7 +19,7 @@ pub(crate) struct SharedSettings {
     pub bytes: usize,
 }
 
-fn bytes_of(
+pub(crate) fn bytes_of(
     Topic {
         definition,
         settings,

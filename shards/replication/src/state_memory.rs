@@ -87,6 +87,22 @@ impl StateMemory {
         own_max as isize - used[kind] as isize
     }
 
+    /// What this shard holds for so many partitions, and so many bytes of the catalog.
+    pub fn part_of(&self, catalog: &Catalog, partitions: usize, bytes: usize) -> usize {
+        let cluster = catalog.cluster();
+        (partitions * PARTITION_BYTES * cluster.copies())
+            .div_ceil(cluster.nodes.len().max(1) * self.shards)
+            + bytes.div_ceil(self.shards)
+    }
+
+    /// As [`Self::room`], for a change to the catalog.
+    pub fn topic_room(&self, catalog: &Catalog) -> isize {
+        // The lanes may have yet to make, or to count, the newest partitions.
+        let uncounted = (self.part_of(catalog, catalog.partition_count(), 0))
+            .saturating_sub(self.lanes.get()[Kind::Topics]);
+        self.room(Kind::Topics, catalog) - uncounted as isize
+    }
+
     /// Refuses a change to the catalog that would not fit. Partitions are spread evenly, so this
     /// shard stands for all.
     pub fn check_change(&self, catalog: &Catalog, entry: &CatalogEntry) -> Result<(), Error> {
@@ -95,16 +111,8 @@ impl StateMemory {
             .and_then(|new| catalog.topic_by_id(new.id));
         let count = entry.definition().map_or(0, |new| new.partitions.len());
         let added = count.saturating_sub(old.map_or(0, |old| old.partitions.len()));
-        let cluster = catalog.cluster();
-        let own = |partitions: usize| {
-            (partitions * PARTITION_BYTES * cluster.copies())
-                .div_ceil(cluster.nodes.len().max(1) * self.shards)
-        };
-        let growth = own(added) + catalog.growth(entry).div_ceil(self.shards);
-        // The lanes may have yet to make, or to count, the newest partitions.
-        let uncounted =
-            own(catalog.partition_count()).saturating_sub(self.lanes.get()[Kind::Topics]);
-        let mut room = self.room(Kind::Topics, catalog) - uncounted as isize;
+        let growth = self.part_of(catalog, added, catalog.growth(entry));
+        let mut room = self.topic_room(catalog);
         // A full shard can still have its topics' settings changed.
         if old.is_some() && added == 0 {
             room += self.floor_bytes() as isize;

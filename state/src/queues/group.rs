@@ -90,7 +90,7 @@ impl QueueGroup {
     }
 
     /// About the memory that it takes in the catalog, if it is its topic's only group.
-    pub(crate) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         let lists = size_of_val(&self.former_dead_letter_topics[..])
             + size_of_val(&self.settings.backoff_ms[..]);
         let texts = 2 * self.name.len() + self.settings.dead_letter_topic.len();

@@ -38,6 +38,11 @@ impl QueueGroups {
         self.by_id.get(&id)
     }
 
+    /// Pairs of group and topic.
+    pub fn count(&self) -> usize {
+        self.by_id.len()
+    }
+
     pub fn find(&self, topic: TopicId, name: &str) -> Option<&Arc<QueueGroup>> {
         self.by_topic.get(&topic)?.get(name)
     }

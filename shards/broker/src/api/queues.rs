@@ -4,7 +4,6 @@ use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use millrace_model::LaneId;
@@ -25,6 +24,7 @@ use super::authorize::refusal;
 use super::handles::{Describe, Read, TopicHandle};
 use super::request::{Request, check_range};
 use super::scope::Scope;
+use crate::services::catalog::QueueUser;
 use crate::services::queues::{PopOptions, Popped};
 
 /// Leases messages. It waits for the read quotas, and fails once the caller may no longer read the
@@ -64,7 +64,7 @@ impl Request for Pop<'_> {
         check_range("worker_bytes", worker_bytes, 0..=Self::WORKER_BYTES_MAX)?;
 
         let popper = &scope.services().queues.popper;
-        let work = popper.pop(&topic.name, options, owner(scope), scope.hangup());
+        let work = popper.pop(&topic.name, options, queue_user(scope), scope.hangup());
         let topics = std::iter::once(&**topic);
         let popped = scope
             .read((Self::ACCESS, self.names()), topics, work)
@@ -75,10 +75,12 @@ impl Request for Pop<'_> {
     }
 }
 
-/// The user whose limit a new dead-letter topic counts against. One who may create any topic has none.
-fn owner(scope: &Scope) -> Option<Arc<str>> {
-    let may_create = scope.rights().on_cluster().has(AclOperation::Create);
-    scope.principal().name.filter(|_| !may_create)
+/// One who may create any topic has no limit of its own on dead-letter topics.
+fn queue_user(scope: &Scope) -> Option<QueueUser> {
+    Some(QueueUser {
+        name: scope.principal().name?,
+        owns_topics: !scope.rights().on_cluster().has(AclOperation::Create),
+    })
 }
 
 /// What a worker wants done with its messages.
@@ -243,7 +245,8 @@ impl Request for ConfigureQueue<'_> {
         detail.extend(settings.iter().map(|(name, it)| format!(" {name}={it}")));
         let change = GroupChange::Configure { filter, settings };
         let admin = &scope.services().queues.admin;
-        let configured = (admin.configure(&topic.name, group.clone(), change, owner(scope))).await;
+        let configured =
+            (admin.configure(&topic.name, group.clone(), change, queue_user(scope))).await;
         scope.audit_change("group.configure", &group, detail, &configured);
         configured
     }

@@ -40,7 +40,7 @@ pub use cluster::change_cluster;
 pub use controller::Controller;
 pub use gossip::Gossip;
 pub use listeners::{are_listeners_unregistered, register_listeners};
-pub use queue_groups::{ChangeQueueGroup, DeleteQueueGroups};
+pub use queue_groups::{ChangeQueueGroup, DeleteQueueGroups, QueueUser};
 pub use quotas::change_quotas;
 pub use replication_factor::apply_replication_factor;
 pub use rounds::plan_topic;

@@ -7,9 +7,9 @@ use millrace_model::QueueGroupId;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_state::catalog::{CatalogEntry, TOPIC_OWNER_PROTOCOL};
-use millrace_state::queue_plan::QueueGroupRequest;
+use millrace_state::queue_plan::{QueueGroupRequest, QueuePlan};
 use millrace_state::queues::GroupChange;
-use millrace_state::{Error, LaneId};
+use millrace_state::{Catalog, Error, LaneId, Topic};
 use serde::{Deserialize, Serialize};
 
 use super::controller::{Controller, carry_out, check_topic_limit, commit};
@@ -22,14 +22,21 @@ pub struct ChangeQueueGroup {
     pub change: GroupChange,
 }
 
+/// The user whom a queue group, its dead-letter topic and a waiting POP count against.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct QueueUser {
+    pub name: Arc<str>,
+    /// Whether it is held to the limit on each user's dead-letter topics.
+    pub owns_topics: bool,
+}
+
 impl ChangeQueueGroup {
-    /// A dead-letter topic that it makes counts against the limit of `owner`.
     pub async fn send(
         self,
         router: &Router,
-        owner: Option<Arc<str>>,
+        user: Option<QueueUser>,
     ) -> Result<QueueGroupId, Error> {
-        match owner.filter(|_| router.catalog().cluster().protocol() >= TOPIC_OWNER_PROTOCOL) {
+        match user.filter(|_| router.catalog().cluster().protocol() >= TOPIC_OWNER_PROTOCOL) {
             Some(user) => {
                 let call = ChangeQueueGroupForUser { call: self, user };
                 router.ask(LaneId::CATALOG, call).await
@@ -51,11 +58,11 @@ impl Call for ChangeQueueGroup {
     }
 }
 
-/// As [`ChangeQueueGroup`], but a dead-letter topic that it makes counts against `user`'s limit.
+/// As [`ChangeQueueGroup`], but what it makes counts against `user`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ChangeQueueGroupForUser {
     pub call: ChangeQueueGroup,
-    pub user: Arc<str>,
+    pub user: QueueUser,
 }
 
 impl Call for ChangeQueueGroupForUser {
@@ -93,7 +100,7 @@ impl Controller {
     async fn change_queue_group(
         &self,
         asked: &ChangeQueueGroup,
-        owner: Option<&Arc<str>>,
+        user: Option<&QueueUser>,
     ) -> Result<QueueGroupId, Error> {
         let router = &self.router;
         let guard = self.topics_lock.lock().await;
@@ -102,13 +109,16 @@ impl Controller {
             topic: &asked.topic,
             group: &asked.group,
             change: &asked.change,
-            owner,
+            owner: user.filter(|it| it.owns_topics).map(|it| &it.name),
             owned_topics_max: router.options.user_dead_letter_topics_max,
             partitions_max: router.options.partitions_max,
         };
         let random = std::array::from_fn(|_| router.host.random());
         let plan = replica.state().plan_queue_group(request, random);
         let plan = plan.inspect_err(|error| router.context.limits.note_error(error))?;
+        if let Some(user) = user {
+            self.admit_plan(&replica.state(), &user.name, &plan)?;
+        }
         let term = replica.term();
         for entry in &plan.entries {
             // Another leader may have changed what the plan rests on.
@@ -130,6 +140,19 @@ impl Controller {
         drop(guard);
         self.await_propagation().await;
         Ok(plan.group.id)
+    }
+
+    /// Checks the whole plan first, so that a refused group leaves no dead-letter topic behind.
+    fn admit_plan(&self, catalog: &Catalog, user: &str, plan: &QueuePlan) -> Result<(), Error> {
+        let (context, user) = (&self.router.context, Some(user));
+        for entry in &plan.entries {
+            check_topic_limit(&self.router, catalog, entry)?;
+            if let Some(definition) = entry.definition() {
+                let topic = Topic::new(definition.clone())?;
+                self.shares.admit(context, catalog, user, &topic)?;
+            }
+        }
+        (self.shares).admit_queue_group(context, catalog, user, &plan.group)
     }
 
     async fn delete_queue_groups(&self, name: String) -> Result<bool, Error> {

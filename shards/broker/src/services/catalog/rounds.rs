@@ -245,7 +245,8 @@ impl Round {
             check_topic_limit(router, &self.catalog, entry)?;
             self.catalog.cluster().check_protocol(entry.protocol())?;
             let shares = &router.service::<Controller>().shares;
-            shares.admit(&router.context, &self.catalog, caller, &plan.topic)?;
+            let user = caller.name.as_deref();
+            shares.admit(&router.context, &self.catalog, user, &plan.topic)?;
         }
         Ok(plan)
     }

@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use millrace_model::queue::{QueueCounts, QueueDescription};
 use millrace_model::{Offset, QueueGroupId};
@@ -22,7 +21,7 @@ use super::leader::serve_as_leader;
 use super::routes::QueueRoutes;
 use crate::lane::Lane;
 use crate::routing::{Call, LaneCall, Router};
-use crate::services::catalog::{ChangeQueueGroup, DeleteQueueGroups};
+use crate::services::catalog::{ChangeQueueGroup, DeleteQueueGroups, QueueUser};
 
 /// The first protocol in which queues can be reset.
 const RESET_PROTOCOL: u16 = 3;
@@ -187,14 +186,14 @@ impl QueueAdmin {
         topic: &str,
         group: String,
         change: GroupChange,
-        owner: Option<Arc<str>>,
+        user: Option<QueueUser>,
     ) -> Result<QueueDescription, Error> {
         let call = ChangeQueueGroup {
             topic: topic.into(),
             group,
             change,
         };
-        let id = call.send(&self.router, owner).await?;
+        let id = call.send(&self.router, user).await?;
         self.describe_one(id).await
     }
 

@@ -16,7 +16,7 @@ use super::round::Round;
 use super::routes::QueueRoutes;
 use super::wait_list::{Hint, RETRY_PAUSE, WaitLists, is_transient};
 use crate::routing::Router;
-use crate::services::catalog::ChangeQueueGroup;
+use crate::services::catalog::{ChangeQueueGroup, QueueUser};
 use crate::services::records::WaitMemory;
 
 /// A reply ends with the message that takes it past this.
@@ -57,18 +57,19 @@ pub struct Popper {
 impl Popper {
     /// Leases messages. There are none if the wait ends, or `interrupted` resolves, first.
     ///
-    /// The first POP of a group makes it, and its dead-letter topic counts against `owner`'s limit.
+    /// The first POP of a group makes it, with its dead-letter topic.
     pub async fn pop(
         &self,
         topic: &str,
         pop: &PopOptions,
-        owner: Option<Arc<str>>,
+        user: Option<QueueUser>,
         interrupted: impl Future<Output = ()>,
     ) -> Result<Popped, Error> {
         let deadline = self.router.host.now() + pop.wait;
-        let group = self.subscribe(topic, pop, owner).await?;
+        let group = self.subscribe(topic, pop, user.as_ref()).await?;
+        let user = user.as_ref().map(|user| &*user.name);
         let leases = self
-            .take_or_wait(topic, group, pop, deadline, interrupted)
+            .take_or_wait(topic, group, pop, user, deadline, interrupted)
             .await?;
         let permit = self.replies.charge(total_bytes(&leases));
         Ok(Popped { leases, permit })
@@ -79,6 +80,7 @@ impl Popper {
         topic: &str,
         group: QueueGroupId,
         pop: &PopOptions,
+        user: Option<&str>,
         deadline: Duration,
         interrupted: impl Future<Output = ()>,
     ) -> Result<Vec<Lease>, Error> {
@@ -114,7 +116,7 @@ impl Popper {
             }
             let waiter = match &waiter {
                 Some(waiter) => waiter,
-                None => &*waiter.insert(self.wait_lists.join(&route.group, pop.count)?),
+                None => &*waiter.insert(self.wait_lists.join(&route.group, pop.count, user)?),
             };
             let _counted = self.waits.count_narrow();
             let rest = deadline.saturating_sub(self.router.host.now());
@@ -133,7 +135,7 @@ impl Popper {
         &self,
         topic: &str,
         pop: &PopOptions,
-        owner: Option<Arc<str>>,
+        user: Option<&QueueUser>,
     ) -> Result<QueueGroupId, Error> {
         let catalog = self.router.catalog();
         let topic = catalog.topic(topic)?;
@@ -150,6 +152,6 @@ impl Popper {
                 is_ordered: pop.is_ordered,
             },
         };
-        call.send(&self.router, owner).await
+        call.send(&self.router, user.cloned()).await
     }
 }

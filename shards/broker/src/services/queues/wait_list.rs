@@ -15,10 +15,12 @@ use futures_lite::future::{or, pending, yield_now};
 use millrace_model::QueueGroupId;
 use millrace_runtime::{Signal, pace};
 use millrace_state::queues::QueueGroup;
+use millrace_state::reserve::{Addition, Room};
 use millrace_state::{Error, LaneId};
 
 use super::routes::{QueueRoute, QueueRoutes};
 use super::watch::{CLUSTER_WATCH_MAX, Watch};
+use crate::lane::FairShare;
 use crate::routing::{Router, Routing};
 
 /// Before asking a lane again after a transient error.
@@ -40,6 +42,7 @@ pub struct WaitLists {
     routes: Rc<QueueRoutes>,
     by_group: RefCell<BTreeMap<QueueGroupId, WaitList>>,
     waiters: Cell<usize>,
+    shares: FairShare<QueueGroupId>,
 }
 
 struct WaitList {
@@ -145,6 +148,7 @@ impl WaitLists {
             routes,
             by_group: RefCell::default(),
             waiters: Cell::new(0),
+            shares: FairShare::new("waiting POPs"),
         })
     }
 
@@ -153,12 +157,27 @@ impl WaitLists {
     }
 
     /// Adds a POP that wants `count` messages, unless too many wait already.
-    pub fn join(self: &Rc<Self>, group: &Arc<QueueGroup>, count: u32) -> Result<Waiter, Error> {
+    pub fn join(
+        self: &Rc<Self>,
+        group: &Arc<QueueGroup>,
+        count: u32,
+        user: Option<&str>,
+    ) -> Result<Waiter, Error> {
         let (mut by_group, limits) = (self.by_group.borrow_mut(), &self.router.context.limits);
         let in_group = by_group.get(&group.id).map_or(0, |list| list.waiters);
         limits.check("max_waiters", in_group, group.settings.waiters_max as usize)?;
         let shard_max = self.router.options.queue_waiters_max as usize;
         limits.check("broker.max_queue_waiters", self.waiters(), shard_max)?;
+        let addition = Addition {
+            key: group.id,
+            units: 1,
+            room: Room::of(self.waiters(), shard_max),
+        };
+        let left = |id: &QueueGroupId| by_group.get(id).map_or(0, |list| list.waiters);
+        (self
+            .shares
+            .admit_growth(&self.router.context, user, addition, left))
+        .inspect_err(|error| limits.note_error(error))?;
         let list = by_group.entry(group.id).or_insert_with(|| WaitList {
             group: group.clone(),
             waiters: 0,
