@@ -14,6 +14,7 @@ use super::types::{PARTICIPANTS_MAX, Participant, Transactor, WriteCounts, check
 use crate::error::{Error, TxnError};
 use crate::footprint::{Footprint, Kind, map_row_bytes, shared_bytes};
 use crate::producers::Decision;
+use crate::reserve::Room;
 
 /// The ids of one lane. The leader makes room for a new one, or refuses it.
 pub const IDS_MAX: usize = 32_768;
@@ -21,6 +22,8 @@ const UNFINISHED_MAX: usize = IDS_MAX / 2;
 const PARTICIPANT_BYTES_MAX: usize = 8 << 20;
 /// What a participant takes beside its name.
 const PARTICIPANT_BYTES: usize = 64;
+/// A set of participants takes a whole node, however few they are.
+const UNFINISHED_BYTES: usize = 8 * PARTICIPANT_BYTES;
 /// An id with no transaction is forgotten after this.
 const IDLE_MS_MAX: i64 = 7 * 24 * 3_600_000;
 /// A transaction whose start is this far in the future is overdue: the clock was set back, and it
@@ -69,7 +72,26 @@ pub struct Transaction {
     pub write_counts: WriteCounts,
 }
 
+impl CoordinatorStep {
+    /// What it adds to [`Transaction::open_bytes`].
+    pub fn growth(&self) -> usize {
+        match self {
+            Self::Begin { .. } => UNFINISHED_BYTES,
+            Self::Add(added) => bytes_of(added),
+            _ => 0,
+        }
+    }
+}
+
 impl Transaction {
+    /// What it takes in memory until it has ended.
+    pub fn open_bytes(&self) -> usize {
+        match self.is_unfinished() {
+            true => UNFINISHED_BYTES + bytes_of(&self.participants),
+            false => 0,
+        }
+    }
+
     pub fn is_unfinished(&self) -> bool {
         matches!(self.phase, Phase::Open | Phase::Ending(_))
     }
@@ -147,9 +169,8 @@ pub fn id_bytes(id: &str) -> usize {
 impl Coordinator {
     pub(crate) fn count_bytes(&self, footprint: &mut Footprint) {
         footprint[Kind::TransactionalIds] += self.id_bytes;
-        // A set of participants takes a whole node, however few they are.
         footprint[Kind::Transactions] +=
-            self.participant_bytes + self.unfinished.len() * 8 * PARTICIPANT_BYTES;
+            self.participant_bytes + self.unfinished.len() * UNFINISHED_BYTES;
     }
 
     pub fn get(&self, id: &str) -> Result<&Arc<Transaction>, Error> {
@@ -159,6 +180,11 @@ impl Coordinator {
     pub(crate) fn dismantle(self) -> impl Iterator<Item = ()> {
         let ids = std::iter::once(self.by_id).flatten().map(drop);
         std::iter::once(self.idle).map(drop).chain(ids)
+    }
+
+    /// In bytes, under the limit on the participants that a lane coordinates.
+    pub fn participant_room(&self) -> Room {
+        Room::of(self.participant_bytes, PARTICIPANT_BYTES_MAX)
     }
 
     pub fn unfinished_count(&self) -> usize {

@@ -30,7 +30,8 @@ pub use coordinator::{
 pub use owner::{has_owner, may_act_as};
 pub(crate) use participants::AppendedBatch;
 pub use participants::{
-    Enlistment, Member, OpenTransaction, ParticipantStep, Participants, Staged, pending_bytes,
+    Enlistment, Member, OPENING_BYTES, OpenTransaction, ParticipantStep, Participants, Staged,
+    pending_bytes,
 };
 pub(crate) use rows::{Row, into_rows};
 pub use types::{

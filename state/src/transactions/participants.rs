@@ -18,12 +18,17 @@ use crate::footprint::{Footprint, Kind};
 use crate::offsets::Commit;
 use crate::partitions::Partitions;
 use crate::producers::{Decision, Producer, Verdict};
+use crate::reserve::Room;
 use crate::table::Table;
 
 /// The memory that a lane's open transactions may take.
 const OPEN_BYTES_MAX: usize = 16 << 20;
 /// What a transaction, a partition, a group or an offset takes beside its text.
 const ROW_BYTES: usize = 256;
+/// A transaction's id, and the first node of each of its maps. The lane's limit leaves them out.
+const UNLISTED_BYTES: usize = 4 * ROW_BYTES;
+/// What a transaction takes on a lane before it has anything pending there.
+pub const OPENING_BYTES: usize = 2 * ROW_BYTES + UNLISTED_BYTES;
 /// The most producers whose last closed transaction is remembered. For any other, a late enlistment
 /// opens an empty transaction, which stays until the lane asks its coordinator.
 const CLOSED_MAX: usize = 16_384;
@@ -100,6 +105,11 @@ pub struct OpenTransaction {
 }
 
 impl OpenTransaction {
+    /// What it takes in memory.
+    pub fn bytes(&self) -> usize {
+        self.bytes + UNLISTED_BYTES
+    }
+
     /// Whether `participant` is enlisted already. The lane itself always is.
     pub fn has(&self, participant: &Participant) -> bool {
         match participant {
@@ -179,8 +189,7 @@ pub fn pending_bytes(added: &[Participant], commits: &[Commit]) -> usize {
 
 impl Participants {
     pub(crate) fn count_bytes(&self, footprint: &mut Footprint) {
-        // Its id, and the first node of each of its maps, are not in `open_bytes`.
-        footprint[Kind::Transactions] += self.open_bytes + self.open.len() * 4 * ROW_BYTES;
+        footprint[Kind::Transactions] += self.open_bytes + self.open.len() * UNLISTED_BYTES;
         footprint[Kind::History] +=
             self.closed.bytes() + self.closed_by_age.bytes() + self.aborts.bytes();
     }
@@ -254,6 +263,11 @@ impl Participants {
             (_, Some(closed)) if closed.number == number => closed.write_counts,
             _ => WriteCounts::default(),
         }
+    }
+
+    /// In bytes, under the limit on a lane's open transactions.
+    pub fn room(&self) -> Room {
+        Room::of(self.open_bytes, OPEN_BYTES_MAX)
     }
 
     /// Whether there is room for a transaction with these further participants and offsets.

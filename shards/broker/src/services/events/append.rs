@@ -8,17 +8,22 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use millrace_model::ProducerId;
 use millrace_replication::{Responder, key_index};
 use millrace_runtime::{Counter, Signal, Task, join_all, pace};
 use millrace_state::footprint::Kind;
 use millrace_state::producers::Verdict;
+use millrace_state::reserve::{Addition, Room};
 use millrace_state::settings::Durability;
-use millrace_state::streams::{Event, PlacedEvent, RESERVED_EVENT_BYTES, StreamError};
+use millrace_state::streams::{
+    Event, PlacedEvent, RESERVED_EVENT_BYTES, RESERVED_EVENTS_MAX, StreamError,
+};
 use millrace_state::{Error, PartitionId};
 
 use super::heads::{Head, HeadKey, Heads};
 use crate::lane::{
-    Append, Feature, INDEXED_RECORDS_MAX, Lane, LaneListener, NewBatch, Written, count_records,
+    Append, FairShare, Feature, INDEXED_RECORDS_MAX, Lane, LaneListener, NewBatch, Written,
+    count_records,
 };
 use crate::routing::AppendSink;
 use crate::services::records::Appender;
@@ -43,6 +48,8 @@ fn is_heavy(append: &Append) -> bool {
 /// Takes all of a lane's appends, and checks those of event-sourced topics before it passes them on.
 pub struct EventAppender {
     lane: Rc<Lane>,
+    /// By the producers and numbers of transactions.
+    shares: FairShare<(ProducerId, u64)>,
     appender: Appender,
     pub(super) heads: RefCell<Heads>,
     /// Appends that wait for a head to be loaded, or behind one that does. Admission counts them.
@@ -70,6 +77,7 @@ impl EventAppender {
             appender,
             heads: RefCell::new(Heads::new(lane.log().memory_bytes() / 32)),
             parked: RefCell::default(),
+            shares: FairShare::new("events in open transactions"),
             has_parked: Signal::default(),
             is_writing: Cell::new(false),
             cache_generation: Cell::new(0),
@@ -178,7 +186,9 @@ impl EventAppender {
         let partition = append.partition;
         let first = append.batches.first().filter(|_| append.batches.len() == 1);
         let verdict = match first.and_then(|batch| Some((batch, batch.event?))) {
-            Some((batch, event)) => self.check_event(partition, batch, event),
+            Some((batch, event)) => {
+                self.check_event(partition, batch, event, append.caller.name.as_deref())
+            }
             None => Ok(None),
         };
         match verdict.transpose() {
@@ -209,6 +219,7 @@ impl EventAppender {
         partition: PartitionId,
         batch: &NewBatch,
         event: Event,
+        user: Option<&str>,
     ) -> Result<Option<Written>, Error> {
         let (proposed, heads) = (self.lane.proposed_state(), self.heads.borrow());
         let start_offset = proposed.partitions().get(partition)?.extent.start;
@@ -263,9 +274,26 @@ impl EventAppender {
         }
         let current = own.map_or(current, |own| own.version);
         match current.checked_add(1) == Some(expected) {
-            true => Ok(None),
+            true => transaction
+                .map_or(Ok(()), |producer| self.admit(user, producer))
+                .map(|()| None),
             false => Err(StreamError::VersionConflict { current, expected }.into()),
         }
+    }
+
+    /// Refuses a transaction's event that would leave other users too little room for theirs.
+    fn admit(&self, user: Option<&str>, producer: ProducerId) -> Result<(), Error> {
+        let (lane, proposed) = (&self.lane, self.lane.proposed_state());
+        let number = |producer| Some(proposed.participants().get(producer)?.number);
+        let table = Room::of(proposed.streams().reserved_count(), RESERVED_EVENTS_MAX);
+        let addition = Addition {
+            key: (producer, number(producer).unwrap_or_default()),
+            units: 1,
+            room: lane.tighter_room(table, Kind::Transactions, RESERVED_EVENT_BYTES),
+        };
+        let is_open = |key: &(ProducerId, u64)| number(key.0) == Some(key.1);
+        (self.shares.admit(&lane.context, user, addition, is_open))
+            .inspect_err(|error| lane.context.limits.note_error(error))
     }
 }
 

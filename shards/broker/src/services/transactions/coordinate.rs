@@ -20,7 +20,7 @@ use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
 use super::coordinator::{Plan, TransactionCoordinator};
-use super::participant::{Participate, TransactionParticipant};
+use super::participant::{Participate, TransactionParticipant, names_users};
 use super::status::TransactionStatus;
 use crate::routing::{Call, Router};
 
@@ -239,7 +239,16 @@ impl CoordinatorTask {
             let lane = by_lane.entry(participant.lane()).or_default();
             lane.push(participant);
         }
-        let call = |(lane, added)| (lane, Participate::Enlist(enlistment.clone(), added));
+        let own = self.router.feature::<TransactionCoordinator>(self.lane);
+        let user =
+            (own.and_then(|own| own.user_of(&self.id))).filter(|_| names_users(&self.router));
+        let call = |(lane, added)| match user.clone() {
+            Some(user) => (
+                lane,
+                Participate::EnlistFor(enlistment.clone(), added, user),
+            ),
+            None => (lane, Participate::Enlist(enlistment.clone(), added)),
+        };
         self.ask_all(by_lane.into_iter().map(call)).await.map(drop)
     }
 

@@ -41,9 +41,10 @@ pub(super) struct TransactionCoordinator {
     pub timed_out: Counter,
     last_ends: RefCell<BTreeMap<Arc<str>, LastEnd>>,
     /// Who last began a producer of each id here. Its transactions count against that user.
-    users: RefCell<BTreeMap<Arc<str>, Box<str>>>,
+    users: RefCell<BTreeMap<Arc<str>, Arc<str>>>,
     id_shares: FairShare<Arc<str>>,
     open_shares: FairShare<Arc<str>>,
+    byte_shares: FairShare<Arc<str>>,
 }
 
 impl Feature for TransactionCoordinator {
@@ -63,6 +64,7 @@ impl TransactionCoordinator {
             users: RefCell::default(),
             id_shares: FairShare::new("transactional ids"),
             open_shares: FairShare::new("open transactions"),
+            byte_shares: FairShare::new("bytes of transactions' participants"),
         }
     }
 
@@ -85,6 +87,7 @@ impl TransactionCoordinator {
             _ => 0,
         });
         lane.check_room(Kind::Transactions, bytes.sum())?;
+        self.admit_bytes(id, steps.iter().map(CoordinatorStep::growth).sum())?;
         if matches!(steps[..], [CoordinatorStep::Init { .. }]) {
             self.make_room_for(id)?;
         }
@@ -109,6 +112,27 @@ impl TransactionCoordinator {
             users.clear();
         }
         users.extend(user.map(|user| (id.clone(), user.into())));
+    }
+
+    /// Whom the transactions of `id` count against, if that is known.
+    pub fn user_of(&self, id: &str) -> Option<Arc<str>> {
+        self.users.borrow().get(id).cloned()
+    }
+
+    /// Refuses to let a transaction grow, if that would leave other users too little.
+    fn admit_bytes(&self, id: &Arc<str>, units: usize) -> Result<(), Error> {
+        if units == 0 {
+            return Ok(());
+        }
+        let (lane, proposed) = (&*self.lane, self.lane.proposed_state());
+        let (ids, key, user) = (proposed.transactions(), id.clone(), self.user_of(id));
+        let room = lane.tighter_room(ids.participant_room(), Kind::Transactions, 1);
+        let left = |id: &Arc<str>| ids.get(id).map_or(0, |it| it.open_bytes());
+        let addition = Addition { key, units, room };
+        (self
+            .byte_shares
+            .admit_growth(&lane.context, user.as_deref(), addition, left))
+        .inspect_err(|error| lane.context.limits.note_error(error))
     }
 
     /// Refuses a new id that would leave other users too few, unless idle ones can be forgotten.

@@ -74,6 +74,7 @@ pub fn calls() -> Vec<Handler> {
         Handler::of::<listing::ListStatuses>(),
         Handler::of::<offsets::StageKafkaOffsets>(),
         Handler::of::<offsets::StageWireOffsets>(),
+        Handler::of::<offsets::StageWireOffsetsFor>(),
         Handler::of::<participant::Participate>(),
     ]
 }

@@ -11,7 +11,6 @@ use std::sync::Arc;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_state::Error;
-use millrace_state::footprint::Kind;
 use millrace_state::kafka_groups::{Caller, Refusal};
 use millrace_state::offsets::{Commit, check_group_name};
 use millrace_state::transactions::{Member, ParticipantStep, Transactor, TxnError, pending_bytes};
@@ -34,7 +33,7 @@ pub(super) struct Stage<M> {
     pub group: Arc<str>,
     pub member: M,
     pub commits: Vec<Commit>,
-    /// Whom the offsets count against. A call that is forwarded loses it.
+    /// Whom the offsets count against. Only [`StageWireOffsetsFor`] takes it to another node.
     #[serde(skip)]
     pub user: Option<Arc<str>>,
 }
@@ -59,6 +58,22 @@ impl LaneCall for StageWireOffsets {
                 self.commits,
             )
         });
+    }
+}
+
+/// [`StageWireOffsets`], with its user.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct StageWireOffsetsFor(pub StageWireOffsets, pub Arc<str>);
+
+impl LaneCall for StageWireOffsetsFor {
+    const OP: Op = Op(171);
+    type Feature = TransactionParticipant;
+    type Reply = ();
+
+    fn serve(self, own: &Rc<TransactionParticipant>, responder: Responder<()>) {
+        let Self(mut call, user) = self;
+        call.user = Some(user);
+        call.serve(own, responder);
     }
 }
 
@@ -110,8 +125,7 @@ fn stage(
             return Err(TxnError::MixedOffsets.into());
         }
         proposed.participants().check_capacity(&[], &commits)?;
-        own.lane
-            .check_room(Kind::Transactions, pending_bytes(&[], &commits))?;
+        own.admit(user, who.producer, pending_bytes(&[], &commits))?;
     }
     own.propose(
         who.producer,

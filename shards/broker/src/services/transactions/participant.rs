@@ -13,19 +13,27 @@ use millrace_state::entry::Change;
 use millrace_state::footprint::Kind;
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
+use millrace_state::reserve::Addition;
 use millrace_state::transactions::{
-    Decision, Enlistment, Member, OpenTransaction, Participant, ParticipantStep, Transactor,
-    TxnError, WriteCounts, pending_bytes,
+    Decision, Enlistment, Member, OPENING_BYTES, OpenTransaction, Participant, ParticipantStep,
+    Transactor, TxnError, WriteCounts, pending_bytes,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::lane::{Feature, Lane, NewBatch};
-use crate::routing::LaneCall;
+use crate::lane::{FairShare, Feature, Lane, NewBatch};
+use crate::routing::{LaneCall, Router};
 use crate::services::groups::{Claim, Groups};
 use crate::services::records::check_and_propose;
 
 /// A transaction with no more partitions than this ends in one step.
 const MARKERS_AT_ONCE: usize = 32;
+
+/// The first protocol in which participants are told whom a transaction counts against.
+const USERS_PROTOCOL: u16 = 3;
+
+pub(super) fn names_users(router: &Router) -> bool {
+    router.context.protocol.get() >= USERS_PROTOCOL
+}
 
 /// Wire v2's epochs outgrow the field that Kafka has for them. Readers do not act on it.
 pub fn kafka_epoch(epoch: i64) -> i16 {
@@ -46,6 +54,8 @@ pub(super) enum Participate {
         decision: Decision,
         is_revoked: bool,
     },
+    /// As `Enlist`, but what it adds counts against this user.
+    EnlistFor(Enlistment, Vec<Participant>, Arc<str>),
 }
 
 impl LaneCall for Participate {
@@ -68,7 +78,14 @@ impl LaneCall for Participate {
                 responder.send(Ok(write_counts));
             }
             Self::Enlist(enlistment, added) => {
-                lane.step(responder, || own.enlist(enlistment, added).map(nothing));
+                lane.step(responder, || {
+                    own.enlist(enlistment, added, None).map(nothing)
+                });
+            }
+            Self::EnlistFor(enlistment, added, user) => {
+                lane.step(responder, || {
+                    own.enlist(enlistment, added, Some(&user)).map(nothing)
+                });
             }
             Self::Prepare(who) => lane.step(responder, || own.prepare(&who).map(nothing)),
             Self::Close {
@@ -94,6 +111,7 @@ pub(super) struct TransactionParticipant {
     pub groups: Rc<Groups>,
     /// Transactions aborted here because their coordinator did not know them.
     pub orphaned: Counter,
+    shares: FairShare<ProducerId>,
 }
 
 impl Feature for TransactionParticipant {
@@ -108,6 +126,7 @@ impl TransactionParticipant {
             lane,
             groups,
             orphaned: Counter::default(),
+            shares: FairShare::new("bytes of open transactions"),
         }
     }
 
@@ -136,7 +155,27 @@ impl TransactionParticipant {
         proposed.participants().get(producer).cloned()
     }
 
-    fn enlist(&self, enlistment: Enlistment, mut added: Vec<Participant>) -> Result<(), Error> {
+    /// Refuses `bytes` more for a producer's transaction, if the shard has no room for them or they
+    /// would leave other users too little.
+    pub fn admit(&self, user: Option<&str>, key: ProducerId, bytes: usize) -> Result<(), Error> {
+        let (lane, proposed) = (&*self.lane, self.lane.proposed_state());
+        lane.check_room(Kind::Transactions, bytes)?;
+        let open = proposed.participants();
+        let units = bytes + open.get(key).map_or(OPENING_BYTES, |_| 0);
+        let room = lane.tighter_room(open.room(), Kind::Transactions, 1);
+        let left = |producer: &ProducerId| open.get(*producer).map_or(0, |it| it.bytes());
+        (self
+            .shares
+            .admit_growth(&lane.context, user, Addition { key, units, room }, left))
+        .inspect_err(|error| lane.context.limits.note_error(error))
+    }
+
+    fn enlist(
+        &self,
+        enlistment: Enlistment,
+        mut added: Vec<Participant>,
+        user: Option<&str>,
+    ) -> Result<(), Error> {
         let (producer, number) = (enlistment.who.producer, enlistment.number);
         if self.has_ended(producer, number) {
             return Err(TxnError::NotOpen.into());
@@ -147,8 +186,7 @@ impl TransactionParticipant {
         }
         if !added.is_empty() {
             (self.lane.proposed_state().participants()).check_capacity(&added, &[])?;
-            self.lane
-                .check_room(Kind::Transactions, pending_bytes(&added, &[]))?;
+            self.admit(user, producer, pending_bytes(&added, &[]))?;
             self.propose(producer, ParticipantStep::Enlist(enlistment, added));
         }
         Ok(())

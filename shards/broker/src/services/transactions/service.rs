@@ -14,8 +14,8 @@ use super::coordinate::{Coordinate, CoordinatorRequest};
 use super::listing::{
     ListIds, ListOpenPartitions, ListStatuses, ListedId, OpenPartition, STATUSES_MAX,
 };
-use super::offsets::{GroupMember, Stage};
-use super::participant::Participate;
+use super::offsets::{GroupMember, Stage, StageWireOffsetsFor};
+use super::participant::{Participate, names_users};
 use super::status::TransactionStatus;
 use crate::routing::{Router, Routing};
 
@@ -107,13 +107,21 @@ impl Transactions {
                 user,
             },
         };
+        let send = async || match call.user.clone().filter(|_| names_users(router)) {
+            Some(user) => {
+                router
+                    .send(lane, StageWireOffsetsFor(call.clone(), user), routing)
+                    .await
+            }
+            None => router.send(lane, call.clone(), routing).await,
+        };
         // The group is tried first, so that offsets which it refuses leave no trace.
-        match router.send(lane, call.clone(), routing).await {
+        match send().await {
             Err(Error::Transaction(TxnError::NotEnlisted)) => {
                 let name = call.group.clone();
                 self.add(&call.who, Participant::Group { name, lane })
                     .await?;
-                router.send(lane, call, routing).await.map(Ok)
+                send().await.map(Ok)
             }
             result => result.map(Ok),
         }
