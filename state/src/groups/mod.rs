@@ -73,6 +73,12 @@ impl Groups {
         self.bytes
     }
 
+    /// What one group and its filter have of [`Self::table_bytes`].
+    pub fn bytes_of(&self, name: &str) -> usize {
+        self.get(name).map_or(0, |it| name.len() + it.bytes())
+            + self.filter(name).map_or(0, filter_bytes)
+    }
+
     /// The bytes that it would add if `group` took this name.
     pub fn growth(&self, name: &str, group: &Group) -> usize {
         let replaced = self.get(name).map_or(0, |old| name.len() + old.bytes());

@@ -297,11 +297,13 @@ impl Request for StartPosition<'_> {
     }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Option<Offset>, Error> {
+        let has_filter = *self.filter != Filter::default();
         let call = StartReading {
             group: self.group.to_owned(),
             partition: self.topic.partition(self.partition)?.id,
             member: self.member,
             filter: self.filter.clone(),
+            user: has_filter.then(|| scope.principal().name).flatten(),
         };
         start_reading(&scope.router, call).await
     }

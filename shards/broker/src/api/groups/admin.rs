@@ -93,6 +93,7 @@ impl Request for ResetGroup<'_> {
             commits,
             // A queue group's reset creates no consumer group, and spares one on other topics.
             only_if_consumed: queue_group.is_some(),
+            user: scope.principal().name,
         };
         let mut reset = send(scope, group, call).await;
         if let (Ok(()), Some(id)) = (&reset, queue_group) {
@@ -131,6 +132,7 @@ impl Request for SetGroupFilter<'_> {
         let call = service::SetFilter {
             group: group.to_owned(),
             filter: filter.clone(),
+            user: scope.principal().name,
         };
         let set = send(scope, group, call).await;
         scope.audit_change("group.filter", group, &filter, &set);

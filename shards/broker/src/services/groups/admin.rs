@@ -199,6 +199,8 @@ impl LaneCall for DescribeAsKafka {
 pub struct SetFilter {
     pub group: String,
     pub filter: Filter,
+    /// Whom it counts against.
+    pub user: Option<Arc<str>>,
 }
 
 impl LaneCall for SetFilter {
@@ -212,7 +214,13 @@ impl LaneCall for SetFilter {
             (lane.context.catalog().cluster()).check_protocol(FILTERS_PROTOCOL)?;
             groups.directory.check_empty(&self.group)?;
             lane.proposed_state().groups().get(&self.group)?;
-            store_filter(lane, &groups.limits, &self.group, &self.filter)
+            store_filter(
+                lane,
+                &groups.limits,
+                self.user.as_deref(),
+                &self.group,
+                &self.filter,
+            )
         });
     }
 }

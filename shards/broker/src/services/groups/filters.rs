@@ -27,6 +27,7 @@ pub fn check_filter(lane: &Lane, group: &str, filter: &Filter) -> Result<(), Err
 pub fn store_filter(
     lane: &Lane,
     limits: &GroupLimits,
+    user: Option<&str>,
     group: &str,
     filter: &Filter,
 ) -> Result<(), Error> {
@@ -34,7 +35,7 @@ pub fn store_filter(
         && lane.context.catalog().cluster().protocol() >= FILTERS_PROTOCOL
     {
         let growth = lane.proposed_state().groups().filter_growth(group, filter);
-        limits.make_room_for_wire_group(None, group, growth)?;
+        limits.make_room_for_wire_group(user, group, growth)?;
         let filter = filter.clone();
         lane.propose(Change::GroupFilter { group, filter }, Vec::new());
     }

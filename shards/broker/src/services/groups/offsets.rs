@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_model::{Offset, ProducerId};
@@ -173,6 +174,8 @@ pub struct ResetOffsets {
     pub commits: Vec<Commit>,
     /// Leaves alone a group that does not read the topic, and creates none.
     pub only_if_consumed: bool,
+    /// Whom the commits, and a new group, count against.
+    pub user: Option<Arc<str>>,
 }
 
 impl LaneCall for ResetOffsets {
@@ -194,7 +197,7 @@ impl LaneCall for ResetOffsets {
             change_wide(
                 groups,
                 term,
-                (None, group),
+                (self.user.as_deref(), group),
                 (&self.commits, &[]),
                 true,
                 check,
@@ -410,6 +413,8 @@ pub struct StartReading {
     pub partition: PartitionId,
     pub member: Option<MemberHash>,
     pub filter: Filter,
+    /// Whom the filter counts against, if this fixes it.
+    pub user: Option<Arc<str>>,
 }
 
 impl LaneCall for StartReading {
@@ -424,7 +429,13 @@ impl LaneCall for StartReading {
             // Only members can commit, so the filters of other readers do not matter.
             if group.is_ok_and(|group| self.member.is_some_and(|it| group.has_member(it))) {
                 check_filter(lane, &self.group, &self.filter)?;
-                store_filter(lane, &groups.limits, &self.group, &self.filter)?;
+                store_filter(
+                    lane,
+                    &groups.limits,
+                    self.user.as_deref(),
+                    &self.group,
+                    &self.filter,
+                )?;
             }
             stable_offset(lane, &self.group, self.partition)
         });

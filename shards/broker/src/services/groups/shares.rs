@@ -78,7 +78,7 @@ impl GroupShares {
     pub fn admit_wire(&self, user: Option<&str>, group: &str, bytes: usize) -> Result<(), Error> {
         let proposed = self.lane.proposed_state();
         let table = proposed.groups();
-        let left = |name: &str| table.get(name).map_or(0, |it| name.len() + it.bytes());
+        let left = |name: &str| table.bytes_of(name);
         let room = self.room(Kind::Groups, table.table_bytes(), groups::TABLE_BYTES_MAX);
         let addition = adding(group, bytes, room);
         (self.wire_bytes).admit_growth(&self.lane.context, user, addition, |name| left(name))

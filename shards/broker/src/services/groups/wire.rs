@@ -177,7 +177,13 @@ impl WireGroups {
             false => self.add_member(name, claim, user)?,
         };
         filter.map_or(Ok(()), |filter| {
-            store_filter(&self.lane, &self.limits, name, filter)
+            store_filter(
+                &self.lane,
+                &self.limits,
+                user.map(|user| &*user.name),
+                name,
+                filter,
+            )
         })?;
         Ok(member.membership(resumes))
     }
