@@ -106,6 +106,24 @@ fn a_cut_off_node_stops_serving_a_removed_user_and_serves_the_others_once_it_is_
 }
 
 #[test]
+fn a_node_that_has_lost_only_the_catalogs_leader_gives_its_lanes_to_a_node_that_serves() {
+    let (relay, mut cluster) = Relay::plan(3, |_, setup| with_root(setup));
+    (1..=3).for_each(|id| cluster.boot(id));
+    cluster.wait_writable();
+    cluster.wait_balanced();
+    let mut kafka = security::kafka::session(cluster.any(), "root");
+    let leader = kafka.call(9, &kafka::metadata(&[])).controller_id.0 as u32;
+    let (cut_off, third) = (leader % 3 + 1, (leader + 1) % 3 + 1);
+    let led = |id| cluster.node(id).metric("millrace_lane_leading");
+    relay.cut(&[leader, cut_off]);
+    eventually("the node to lead nothing", || {
+        cluster.node(cut_off).metric(UNKNOWN) == 1.0 && led(leader) + led(third) == 3.0
+    });
+    relay.cut(&[]);
+    eventually("the node to lead again", || led(cut_off) == 1.0);
+}
+
+#[test]
 fn without_users_a_cut_off_node_goes_on_serving() {
     let (relay, cluster) = start(|setup| setup);
     let batch = Batch::of("t", partition_of_node_3(&cluster, None), ["m"]);

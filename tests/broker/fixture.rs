@@ -410,9 +410,9 @@ fn every_store_with_batched_changes_has_its_topics_and_members() {
     }
 }
 
-fn start_for_teams(setup: Setup) -> Broker {
+fn for_teams(setup: Setup) -> Setup {
     let setup = with_listeners(setup.shards(1), &[("inside", "wire", "")]);
-    with_users(setup, &[("root", "*")]).start()
+    with_users(setup, &[("root", "*")])
 }
 
 fn acls_of(team: &str) -> [Acl; 2] {
@@ -434,17 +434,19 @@ fn write_teams() {
         let quota = [(QuotaKey::RequestPercentage, "50")];
         root.set_quotas(&QuotaEntity::user(team), &quota).unwrap();
     };
-    let broker = start_for_teams(Setup::new());
-    add(&broker, HALVES[0]);
-    let broker = broker.stop().start();
-    add(&broker, HALVES[1]);
-    pack(&broker.kill(), "teams", &["metadata", "log"]);
+    // Only a cluster records its nodes' listeners.
+    let mut cluster = Cluster::start_with(1, |_, setup| for_teams(setup));
+    add(cluster.any(), HALVES[0]);
+    cluster.restart(1);
+    cluster.wait_writable();
+    add(cluster.any(), HALVES[1]);
+    pack(&cluster.take(1).kill(), "teams", &["metadata", "log"]);
 }
 
 #[test]
 fn every_store_with_teams_has_their_users_acls_and_quotas() {
     for setup in unpack("teams") {
-        let broker = start_for_teams(setup);
+        let broker = for_teams(setup).start();
         let root = connect(&broker, "root");
         let (users, quotas) = (root.list_users().unwrap(), root.list_quotas().unwrap());
         assert_eq!((users.len(), quotas.len()), (3, 2));

@@ -35,6 +35,8 @@ pub struct Message {
     pub producer: Producer<Box<str>>,
     /// Whether every record is a timer.
     pub is_scheduled: bool,
+    /// Of a Kafka producer, which needs it only on a broker with users.
+    pub transactional_id: Option<&'static str>,
 }
 
 impl Message {
@@ -43,6 +45,7 @@ impl Message {
             bytes,
             producer,
             is_scheduled: false,
+            transactional_id: None,
         }
     }
 
@@ -181,7 +184,7 @@ impl Client {
             _ => BatchRules::Wire,
         };
         let publish = Publish {
-            transactional_id: None,
+            transactional_id: message.transactional_id,
             topic: target.topic,
             partition: target.partition,
             records: Records::Sent {

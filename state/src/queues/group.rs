@@ -129,7 +129,7 @@ impl QueueGroup {
 }
 
 impl QueueSettings {
-    pub(crate) fn new(topic: &str, group: &str) -> Self {
+    pub fn new(topic: &str, group: &str) -> Self {
         Self {
             attempts: 17,
             backoff_ms: Vec::new(),

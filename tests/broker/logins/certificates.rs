@@ -1,5 +1,16 @@
 //! A client's certificate names its user.
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
+
+use futures_rustls::pki_types::pem::PemObject;
+use futures_rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use futures_rustls::rustls::crypto::aws_lc_rs::default_provider;
+use futures_rustls::rustls::version::{TLS12, TLS13};
+use futures_rustls::rustls::{
+    ClientConfig, ClientConnection, HandshakeKind, RootCertStore, StreamOwned,
+};
 use millrace_client::blocking::Client;
 use millrace_client::{Error, Record, Tls, TlsOptions, TopicOptions, UserOptions};
 
@@ -169,5 +180,54 @@ fn a_user_with_no_token_is_known_to_every_node() {
     let root = ours.issue_client(Some("root"));
     eventually("node 3 to know its administrator", || {
         connect(cluster.node(3), Some(&root), None).is_ok_and(|it| it.list_users().is_ok())
+    });
+}
+
+#[test]
+fn no_session_is_resumed_where_a_certificate_names_its_user() {
+    let ours = Authority::new("ours");
+    let setup = asking_for_certificates(&ours, Setup::new());
+    let broker = with_users(setup, &[("root", "*")]).start();
+    let pem = ours.issue_client(Some("root"));
+    for version in [&TLS12, &TLS13] {
+        let mut roots = RootCertStore::empty();
+        roots
+            .add(CertificateDer::from_pem_slice(ours.pem().as_bytes()).unwrap())
+            .unwrap();
+        let chain = vec![CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()];
+        let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).unwrap();
+        let config = ClientConfig::builder_with_provider(default_provider().into())
+            .with_protocol_versions(&[version])
+            .unwrap()
+            .with_root_certificates(roots);
+        let config = Arc::new(config.with_client_auth_cert(chain, key).unwrap());
+        for _ in 0..2 {
+            let address = broker.address();
+            let tls = ClientConnection::new(config.clone(), address.ip().into()).unwrap();
+            let mut stream = StreamOwned::new(tls, TcpStream::connect(address).unwrap());
+            // Any tickets come before the close that these bytes cause.
+            stream.write_all(b"not Wire v2").unwrap();
+            _ = stream.read(&mut [0]);
+            assert_ne!(stream.conn.handshake_kind(), Some(HandshakeKind::Resumed));
+        }
+    }
+}
+
+#[test]
+fn users_who_share_a_certificate_each_have_their_own_share_of_the_connections() {
+    let ours = Authority::new("ours");
+    let setup = asking_for_certificates(&ours, Setup::new().shards(1));
+    let broker = with_users(setup.set("broker.max_connections", 16), &[("root", "*")]).start();
+    let pem = ours.issue_client(Some("shared"));
+    let served =
+        std::iter::repeat_with(|| connect(&broker, Some(&pem), None)).map_while(|client| {
+            let client = client.ok()?;
+            let refusal = client.list_users().unwrap_err();
+            (refusal.code() == Some("NOT_AUTHORIZED_FOR_OPERATION")).then_some(client)
+        });
+    let held = Vec::from_iter(served.take(16));
+    assert_eq!(held.len(), 14);
+    eventually("the administrator to be served", || {
+        connect(&broker, Some(&pem), Some("root")).is_ok_and(|it| it.list_users().is_ok())
     });
 }

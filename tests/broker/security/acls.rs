@@ -3,16 +3,19 @@
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
-use millrace_client::AclOperation::{Create, Delete, Describe, Read, Write};
+use millrace_client::AclOperation::{All, Create, Delete, Describe, Read, Write};
 use millrace_client::ResourceType::{Group, Topic};
 use millrace_client::blocking::Client;
-use millrace_client::{Acl, AclFilter, Record, TopicOptions, UserOptions};
+use millrace_client::{
+    Acl, AclFilter, PopOptions, QueueOptions, Record, TopicOptions, UserOptions,
+};
 use millrace_wire::v2::Command;
 
 use super::kafka::session;
 use super::{assert_refused, connect, listing, log_in, send, start, token_of, with_users};
+use crate::kafka_groups::member::Member;
 use crate::support::kafka::{batch, fetch, metadata, new_topic, text};
-use crate::support::{Broker, Cluster, Exit, Setup, assert_mentions, json_lines};
+use crate::support::{Broker, Cluster, Exit, Setup, assert_mentions, eventually, json_lines};
 
 const CLOSED: &str = "NOT_AUTHORIZED_FOR_TOPIC";
 const UNPERMITTED: &str = "NOT_AUTHORIZED_FOR_OPERATION";
@@ -369,4 +372,83 @@ fn whatever_the_acls_say_only_its_own_user_adds_to_a_transaction_or_ends_it() {
     let end = format!("{} result=commit", &taken.line["OK ".len()..]);
     assert_eq!(ann.error(Command::END_TXN.0, &end).code, UNPERMITTED);
     eve.ok(Command::END_TXN.0, &end);
+}
+
+#[test]
+fn no_denial_is_removed_while_an_allowance_that_was_to_go_with_it_stays() {
+    let broker = with_users(Setup::new(), &[("root", "*"), ("fixed", "topic.read")]).start();
+    let [root, _] = stage(&broker);
+    let others = (0..200).map(|it| Acl::allow("fixed", Write, Topic, &format!("t{it}")));
+    let mut acls = Vec::from_iter(others.chain([Acl::deny("fixed", Read, Topic, "a")]));
+    root.add_acls(&acls).unwrap();
+    acls.push(Acl::allow("fixed", Read, Topic, "*"));
+    assert_refused(root.remove_acls(&acls), "user_change_rejected");
+    assert_refused(connect(&broker, "fixed").browse("a", 0, 0, 1), CLOSED);
+}
+
+#[test]
+fn a_kafka_member_that_waits_in_a_rebalance_is_refused_once_its_acl_is_gone() {
+    let broker = start();
+    let [root, _] = stage(&broker);
+    let acl = [Acl::allow("ann", Read, Group, "g")];
+    root.add_acls(&acl).unwrap();
+    let [mut first, mut second] = ["root", "ann"].map(|user| {
+        let mut member = Member::new(&broker, "g").at(3);
+        member.kafka = session(&broker, user);
+        (
+            member.request.session_timeout_ms,
+            member.request.rebalance_timeout_ms,
+        ) = (300_000, 300_000);
+        member
+    });
+    assert_eq!(first.join_once().error_code, 0);
+    let waiting = second.kafka.send(3, &second.request);
+    eventually("the second to wait", || {
+        root.describe_group("g").unwrap().members.len() == 2
+    });
+    root.remove_acls(&acl).unwrap();
+    assert_eq!(second.kafka.receive(waiting).error_code, 30);
+}
+
+#[test]
+fn a_stream_that_another_users_transaction_holds_does_not_give_its_id() {
+    let broker = start();
+    let [root, _] = stage(&broker);
+    root.add_acls(&[Acl::allow("ann", Write, Topic, "events")])
+        .unwrap();
+    let [mut root, mut ann] = ["root", "ann"].map(|user| log_in(broker.client(), user));
+    root.create_with("events", 1, "event_sourcing=true");
+    let begun = root.ok(Command::INIT_PRODUCER_ID.0, "transactional_id=x begin=true");
+    let event = "topic=events key=k version=1 message=m";
+    let line = format!("{} seqNum=1 {event}", &begun.line["OK ".len()..]);
+    root.ok(Command::TXN_APPEND_STREAM.0, &line);
+    for (client, shown) in [(&mut root, "x"), (&mut ann, "*")] {
+        let refusal = client.error(Command::APPEND_STREAM.0, event);
+        assert_eq!(refusal.fields["transactional_id"], shown);
+    }
+}
+
+#[test]
+fn a_group_on_another_teams_topic_keeps_its_dead_letters_out_of_that_teams_prefix() {
+    let broker = start();
+    let [root, ann] = stage(&broker);
+    let grants = [
+        Acl::allow("ann", Read, Topic, "a"),
+        Acl::allow("ann", All, Group, "ann.").prefixed(),
+    ];
+    root.add_acls(&grants).unwrap();
+    ann.pop("a", "ann.popped", &PopOptions::default()).unwrap();
+    ann.configure_queue("a", "ann.configured", &QueueOptions::default())
+        .unwrap();
+    root.pop("a", "other", &PopOptions::default()).unwrap();
+    assert_eq!(
+        root.list_topics().unwrap(),
+        [
+            "a",
+            "a.other.dlq",
+            "ann.configured.a.dlq",
+            "ann.popped.a.dlq",
+            "b"
+        ]
+    );
 }

@@ -21,8 +21,15 @@ struct State {
     carried: Vec<Vec<u8>>,
     /// Each socket, with the nodes at the two ends of its link.
     sockets: Vec<([u32; 2], TcpStream)>,
-    cut_off: Option<u32>,
+    /// No link may have all of these nodes at its ends, unless there are none.
+    cut: Vec<u32>,
     newest_protocol: Option<u16>,
+}
+
+impl State {
+    fn is_cut(&self, ends: &[u32; 2]) -> bool {
+        !self.cut.is_empty() && self.cut.iter().all(|node| ends.contains(node))
+    }
 }
 
 impl Relay {
@@ -51,10 +58,15 @@ impl Relay {
 
     /// Ends the links of one node and refuses new ones, or with `None` lets all through again.
     pub fn cut_off(&self, node: Option<u32>) {
+        self.cut(node.as_slice());
+    }
+
+    /// The same for the links between two nodes, or for all of one's.
+    pub fn cut(&self, nodes: &[u32]) {
         let mut state = self.state.lock().unwrap();
-        state.cut_off = node;
+        state.cut = nodes.into();
         for (ends, socket) in &state.sockets {
-            if node.is_some_and(|node| ends.contains(&node)) {
+            if state.is_cut(ends) {
                 drop(socket.shutdown(Shutdown::Both));
             }
         }
@@ -92,7 +104,7 @@ fn join(state: &Mutex<State>, mut dialler: TcpStream, to: u32, address: &str) ->
     let answer = read_greeting(state, &mut listener)?;
     {
         let mut state = state.lock().unwrap();
-        if state.cut_off.is_some_and(|node| ends.contains(&node)) {
+        if state.is_cut(&ends) {
             return Ok(());
         }
         for socket in [&dialler, &listener] {

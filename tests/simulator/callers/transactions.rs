@@ -109,9 +109,9 @@ async fn transact(
         }
     };
     let number = ledger.push(&mut builder, Outcome::Absent);
-    client
-        .publish(place, Message::new(builder.finish(), producer))
-        .await?;
+    let mut message = Message::new(builder.finish(), producer);
+    message.transactional_id = Some(NAME);
+    client.publish(place, message).await?;
     caller
         .send(DescribeTransaction {
             id: NAME,

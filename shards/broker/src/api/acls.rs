@@ -107,7 +107,7 @@ impl<F: Fn(&Acl) -> bool> Request for RemoveAcls<F> {
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<AclResults, Error> {
-        // Allowances go first, so that no denial is lifted while one that it held back is in force.
+        // No denial is lifted while an allowance that it may hold back is in force.
         let (mut allowances, mut denials) = (Vec::new(), Vec::new());
         for acl in find(scope, self.0).await? {
             match acl.effect {
@@ -116,7 +116,11 @@ impl<F: Fn(&Acl) -> bool> Request for RemoveAcls<F> {
             }
             pace().await;
         }
-        allowances.append(&mut denials);
-        Ok(change(scope, allowances, false).await)
+        let mut results = change(scope, allowances, false).await;
+        match results.iter().find_map(|(_, it)| it.clone().err()) {
+            Some(error) => results.extend(denials.into_iter().map(|it| (it, Err(error.clone())))),
+            None => results.append(&mut change(scope, denials, false).await),
+        }
+        Ok(results)
     }
 }

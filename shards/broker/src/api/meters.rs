@@ -57,6 +57,12 @@ impl Quota {
         Duration::try_from_secs_f64(seconds.min(DEBT_SECONDS_MAX)).unwrap_or_default()
     }
 
+    /// Until when it is paid for after `units` more.
+    fn owe(&self, paid_until: Duration, now: Duration, units: u64) -> Duration {
+        let latest = now + Duration::from_secs_f64(DEBT_SECONDS_MAX);
+        (paid_until.max(now) + self.time_for(units)).min(latest)
+    }
+
     pub fn burst(&self) -> Duration {
         match self.key {
             QuotaKey::ControllerMutationRate => MUTATION_BURST,
@@ -116,7 +122,7 @@ impl Meters {
             };
             let bought = (missing > 0).then_some(missing.saturating_add(meter.credit))?;
             // So that the reply to this very request can say how long its client must wait.
-            meter.known_until = meter.known_until.max(now) + quota.time_for(bought);
+            meter.known_until = quota.owe(meter.known_until, now, bought);
             Some(bought)
         })
     }
@@ -124,7 +130,7 @@ impl Meters {
     /// Returns until when the quota is paid for.
     fn sell(&self, quota: &Quota, now: Duration, units: u64) -> Duration {
         self.with(quota, now, |meter| {
-            meter.paid_until = meter.paid_until.max(now) + quota.time_for(units);
+            meter.paid_until = quota.owe(meter.paid_until, now, units);
             meter.paid_until
         })
     }

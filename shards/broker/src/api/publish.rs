@@ -6,13 +6,15 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use millrace_model::acl::AclOperation;
+use millrace_model::acl::{AclOperation, EVERY, ResourceType};
 use millrace_model::batch::{self, Batch, BatchError};
 use millrace_replication::Answer;
 use millrace_replication::inflate::steps;
 use millrace_runtime::{Permit, Task};
+use millrace_state::access::AccessError;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
+use millrace_state::streams::StreamError;
 use millrace_state::transactions::{Participant, Transactor, has_owner, may_act_as};
 use millrace_state::{Error, LaneId, Topic};
 
@@ -372,6 +374,24 @@ pub struct Publishing {
     times: Option<(Arrival, Duration)>,
 }
 
+impl Publishing {
+    fn explain(&self, mut error: Error) -> Error {
+        let (scope, resource) = (&self.scope, ResourceType::TransactionalId);
+        match &mut error {
+            Error::Stream(StreamError::Reserved { transactional_id })
+                if !scope.may_on(resource, transactional_id, AclOperation::Describe) =>
+            {
+                *transactional_id = EVERY.into();
+            }
+            Error::Access(AccessError::OthersTransaction) => {
+                scope.note_denial(resource, AclOperation::Write, None);
+            }
+            _ => {}
+        }
+        self.topic.explain(scope, error)
+    }
+}
+
 impl Future for Publishing {
     type Output = Result<Written, Error>;
 
@@ -380,7 +400,7 @@ impl Future for Publishing {
             Progress::Joining(task) => task.as_mut().poll(cx),
             Progress::Appending(answer) => Pin::new(answer).poll(cx),
         });
-        let written = written.map_err(|error| self.topic.explain(&self.scope, error))?;
+        let written = written.map_err(|error| self.explain(error))?;
         if let Some((arrived, admitted)) = self.times {
             // All the time that it took on another node counts as replication.
             let elsewhere = || LaneTimes {

@@ -15,9 +15,10 @@ use millrace_model::receipt::{Receipt, Settled};
 use millrace_replication::{Answer, Responder};
 use millrace_runtime::run_or_spawn;
 use millrace_state::filter::Filter;
-use millrace_state::queues::{GroupChange, Settlement};
+use millrace_state::offsets::check_group_name;
+use millrace_state::queues::{GroupChange, QueueSettings, Settlement};
 use millrace_state::transactions::Transactor;
-use millrace_state::{Error, Operation};
+use millrace_state::{Catalog, Error, Operation, Topic};
 
 use super::access::{Access, Names, Need};
 use super::authorize::refusal;
@@ -26,6 +27,8 @@ use super::request::{Request, check_range};
 use super::scope::Scope;
 use crate::services::catalog::QueueUser;
 use crate::services::queues::{PopOptions, Popped};
+
+const DEAD_LETTER_TOPIC: &str = "dead_letter_topic";
 
 /// Leases messages. It waits for the read quotas, and fails once the caller may no longer read the
 /// topic. The first POP of a group makes the group and its dead-letter topic.
@@ -63,8 +66,14 @@ impl Request for Pop<'_> {
         check_range("wait_ms", wait_ms, Self::WAIT_MS)?;
         check_range("worker_bytes", worker_bytes, 0..=Self::WORKER_BYTES_MAX)?;
 
+        let (user, group) = (queue_user(scope), &options.group);
+        let is_limited = user.as_ref().is_some_and(|it| it.owns_topics);
+        if is_limited && !has_group(&scope.router.catalog(), topic, group) {
+            // Boxed, or every POP would carry room for it.
+            Box::pin(prepare_group(scope, topic, group)).await?;
+        }
         let popper = &scope.services().queues.popper;
-        let work = popper.pop(&topic.name, options, queue_user(scope), scope.hangup());
+        let work = popper.pop(&topic.name, options, user, scope.hangup());
         let topics = std::iter::once(&**topic);
         let popped = scope
             .read((Self::ACCESS, self.names()), topics, work)
@@ -81,6 +90,60 @@ fn queue_user(scope: &Scope) -> Option<QueueUser> {
         name: scope.principal().name?,
         owns_topics: !scope.rights().on_cluster().has(AclOperation::Create),
     })
+}
+
+fn has_group(catalog: &Catalog, topic: &Topic, group: &str) -> bool {
+    catalog.queue_groups().find(topic.id, group).is_some()
+}
+
+/// The setting that names a new group's dead-letter topic after the group, if that is needed. The
+/// default name begins with the topic's, and so would be in the hands of whoever has that prefix.
+async fn own_dead_letters(
+    scope: &Scope,
+    topic: &Topic,
+    group: &str,
+) -> Result<Option<(String, String)>, Error> {
+    check_group_name(group)?;
+    if has_group(&*scope.router.current_catalog().await?, topic, group) {
+        return Ok(None);
+    }
+    let (rights, read) = (scope.rights(), AclOperation::Read);
+    let may_read = |name: &str| rights.on(ResourceType::Topic, name).has(read);
+    let usual = QueueSettings::new(&topic.name, group).dead_letter_topic;
+    let own = format!("{group}.{}.dlq", topic.name);
+    // A user who may use any group could otherwise pick the name of anybody's prefix.
+    let is_own = may_read(&own) || !rights.under(ResourceType::Group, "").has(read);
+    let is_needed = !may_read(&usual) && !rights.is_administrator();
+    Ok((is_needed && is_own).then(|| (DEAD_LETTER_TOPIC.into(), own)))
+}
+
+/// Makes the group of a first POP, if its defaults will not do.
+async fn prepare_group(scope: &Scope, topic: &Topic, group: &str) -> Result<(), Error> {
+    match own_dead_letters(scope, topic, group).await? {
+        Some(setting) => (configure(scope, topic, group, None, vec![setting]).await).map(drop),
+        None => Ok(()),
+    }
+}
+
+async fn configure(
+    scope: &Scope,
+    topic: &Topic,
+    group: &str,
+    filter: Option<Filter>,
+    settings: Vec<(String, String)>,
+) -> Result<QueueDescription, Error> {
+    let mut detail = format!("topic={}", topic.name);
+    detail.extend(filter.iter().map(|filter| format!(" filter={filter}")));
+    detail.extend(settings.iter().map(|(name, it)| format!(" {name}={it}")));
+    let (admin, change) = (
+        &scope.services().queues.admin,
+        GroupChange::Configure { filter, settings },
+    );
+    let configured = admin
+        .configure(&topic.name, group.into(), change, queue_user(scope))
+        .await;
+    scope.audit_change("group.configure", group, detail, &configured);
+    configured
 }
 
 /// What a worker wants done with its messages.
@@ -197,7 +260,8 @@ fn authorize_receipts(scope: &Scope, receipts: &[Receipt]) -> Result<(), Error> 
                 // A receipt has no names in it, and its refusal must give none away.
                 (scope.authorize_name(resource, &group.name, read))
                     .map_err(|_| refusal(resource, read, EVERY))?;
-                scope.authorize(topic, Operation::Read)?;
+                (scope.authorize(topic, Operation::Read))
+                    .map_err(|_| refusal(ResourceType::Topic, read, EVERY))?;
             }
             // The group's lane may know what this node does not.
             None if catalog.may_lag => return Err(Error::NotReady),
@@ -231,24 +295,24 @@ impl Request for ConfigureQueue<'_> {
             topic,
             group,
             filter,
-            settings,
+            mut settings,
         } = self;
         match scope.rights().is_administrator() {
             true => scope.authorize_by_policy(topic, Operation::Read)?,
             false => scope.authorize(topic, Operation::Read)?,
         }
-        for (_, name) in settings.iter().filter(|it| it.0 == "dead_letter_topic") {
-            scope.authorize_name(ResourceType::Topic, name, AclOperation::Create)?;
+        let mut named = settings
+            .iter()
+            .filter(|it| it.0 == DEAD_LETTER_TOPIC)
+            .peekable();
+        if named.peek().is_none() {
+            settings.extend(own_dead_letters(scope, topic, &group).await?);
+        } else {
+            named.try_for_each(|(_, name)| {
+                scope.authorize_name(ResourceType::Topic, name, AclOperation::Create)
+            })?;
         }
-        let mut detail = format!("topic={}", topic.name);
-        detail.extend(filter.iter().map(|filter| format!(" filter={filter}")));
-        detail.extend(settings.iter().map(|(name, it)| format!(" {name}={it}")));
-        let change = GroupChange::Configure { filter, settings };
-        let admin = &scope.services().queues.admin;
-        let configured =
-            (admin.configure(&topic.name, group.clone(), change, queue_user(scope))).await;
-        scope.audit_change("group.configure", &group, detail, &configured);
-        configured
+        configure(scope, topic, &group, filter, settings).await
     }
 }
 

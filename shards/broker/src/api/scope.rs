@@ -186,6 +186,23 @@ impl Scope {
         }
     }
 
+    /// Runs `work`, and fails with nothing of its result as soon as the caller loses its `access`.
+    pub(super) async fn while_allowed<T>(
+        &self,
+        (access, names): (Access, Names<'_>),
+        work: impl Future<Output = T>,
+    ) -> Result<T, Error> {
+        let revoked = async {
+            loop {
+                let changed = self.shared.access_changed.wait_for_next();
+                self.admit(access, names)?;
+                changed.await;
+            }
+        };
+        let result = or(revoked, async { Ok::<_, Error>(work.await) }).await?;
+        self.admit(access, names).map(|()| result)
+    }
+
     /// Runs a read of `topics` once their quotas and the caller's allow. It fails, and gives
     /// nothing of its result, as soon as the caller loses its `access` or one of the topics.
     pub async fn read<'a, T>(

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 /// Longer than several elections in a row. A node may take up to 2 s to notice that it is cut off,
-/// so it stops within 10 s.
+/// so it stops after about 10 s.
 const AGE_MAX: Duration = Duration::from_secs(8);
 /// A process that has stood still believes old news until it has missed the other nodes' statuses.
 const DOUBT_AFTER_STALL: Duration = Duration::from_secs(2);
@@ -24,7 +24,7 @@ impl RightsAge {
     /// Takes the versions of this node's copy and, if it hears one, of the leader's.
     pub fn note(&mut self, now: Duration, own: u64, leaders: Option<u64>) {
         let before = self.noted_at.replace(now);
-        if self.was_ever_whole() && before.is_some_and(|before| now > before + AGE_MAX) {
+        if self.was_ever_whole() && before.is_some_and(|before| now > before + DOUBT_AFTER_STALL) {
             self.doubted_until = now + DOUBT_AFTER_STALL;
         }
         if now < self.doubted_until {
@@ -107,6 +107,14 @@ mod tests {
                 assert!(!age.is_recent(now) || own >= needed, "seed {seed}");
             }
         }
+    }
+
+    #[test]
+    fn a_short_stall_neither_renews_a_copy_nor_ages_it_out() {
+        let (mut age, seconds) = (RightsAge::default(), Duration::from_secs);
+        age.note(seconds(0), 1, Some(1));
+        age.note(seconds(5), 1, Some(1));
+        assert!(age.is_recent(seconds(7)) && !age.is_recent(seconds(9)));
     }
 
     #[test]

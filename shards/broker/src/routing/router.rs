@@ -33,6 +33,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// A follower lags for a moment after each change, and every node during an election.
 const CATALOG_PATIENCE: Duration = Duration::from_secs(1);
 
+const STATUS_AGE_MAX: Duration = Duration::from_secs(1);
+
 const CATALOG_POLL: Duration = Duration::from_millis(5);
 
 /// A request that the leader of a lane, or of the catalog, serves for this node or for another.
@@ -331,13 +333,14 @@ impl Router {
     /// Brings [`Router::knows_rights`] up to date. In a cluster it must run several times a second.
     pub fn review_rights(&self) {
         let (now, status) = (self.host.now(), self.cluster_status());
-        let leader = status.leader(LaneId::CATALOG);
+        let can_go_stale = self.can_go_stale();
+        // No status comes while shard 0, or a shard that it waits for, stands still.
+        let is_current = !can_go_stale || now <= status.made_at + STATUS_AGE_MAX;
+        let leader = status.leader(LaneId::CATALOG).filter(|_| is_current);
         let leaders = leader.and_then(|node| Some(status.status(node)?.catalog_version));
         let mut age = self.rights_age.borrow_mut();
         let had_started = age.was_ever_whole();
         age.note(now, self.catalog().version(), leaders);
-        // Without logins, anybody may change a topic's policy, so an old one gives nothing away.
-        let can_go_stale = self.context.is_clustered() && self.users().has_authentication();
         let knows = age.was_ever_whole() && (!can_go_stale || age.is_recent(now));
         if self.knows_rights.replace(knows) == knows || !had_started {
             return;
@@ -350,6 +353,16 @@ impl Router {
             ),
             _ => {}
         }
+    }
+
+    /// Without logins, anybody may change a topic's policy, so an old one gives nothing away.
+    pub fn can_go_stale(&self) -> bool {
+        self.context.is_clustered() && self.users().has_authentication()
+    }
+
+    /// Whether it has known who may do what, and no longer does.
+    pub fn is_cut_off(&self) -> bool {
+        !self.knows_rights.get() && self.rights_age.borrow().was_ever_whole()
     }
 
     /// Fails on a node that does not know who may do what.

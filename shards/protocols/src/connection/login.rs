@@ -27,11 +27,13 @@ pub(super) struct LoginTerms {
     expires_at: Option<Duration>,
     /// Why the certificate that the client showed gave it no name.
     nameless: Option<Nameless>,
+    is_by_certificate: bool,
 }
 
 pub(super) struct LoginState {
     expires_at: Cell<Option<Duration>>,
     nameless: Cell<Option<Nameless>>,
+    is_by_certificate: Cell<bool>,
     expiry_changed: Signal,
 }
 
@@ -40,6 +42,7 @@ impl LoginState {
         let state = Self {
             expires_at: Cell::new(None),
             nameless: Cell::new(terms.nameless),
+            is_by_certificate: Cell::new(terms.is_by_certificate),
             expiry_changed: Signal::default(),
         };
         state.set_expiry(terms.expires_at);
@@ -50,6 +53,7 @@ impl LoginState {
         LoginTerms {
             expires_at: self.expires_at.get(),
             nameless: self.nameless.get(),
+            is_by_certificate: self.is_by_certificate.get(),
         }
     }
 
@@ -84,6 +88,7 @@ impl Session {
         match self.logins().client_name.of(certificate) {
             Ok(name) => {
                 self.control.set_login(Some(Login::external(name)));
+                self.login.is_by_certificate.set(true);
                 self.logins().by_certificate.add(1);
             }
             Err(cause) => self.login.nameless.set(Some(cause)),
@@ -215,7 +220,19 @@ impl Session {
         let lifetime = lifetime.filter(|_| login.is_some());
         (self.login).set_expiry(lifetime.map(|it| self.caller.host().now() + it));
         self.login.nameless.set(None);
+        self.login.is_by_certificate.set(false);
+        let name = login.as_ref().map(Login::name);
+        (self.place.borrow_mut()).take_if(|place| place.user.as_ref() != name);
         self.control.set_login(login);
+    }
+
+    /// Leaves a client anonymous that only its certificate has named, and says whether it was one.
+    pub(super) fn end_login_by_certificate(&self) -> bool {
+        let was = self.login.is_by_certificate.get();
+        if was {
+            self.set_login(None, None);
+        }
+        was
     }
 }
 

@@ -11,8 +11,9 @@ use super::connections::Connections;
 use super::session::Session;
 
 /// What a connection holds from its login until it closes, on whichever shard.
-#[derive(Default)]
 pub(super) struct Place {
+    /// Whom it counts against.
+    pub user: Option<Arc<str>>,
     _held: Option<Arc<()>>,
 }
 
@@ -46,7 +47,8 @@ impl Connections {
         let (api, room) = (self.api(), self.room_for_one());
         let is_crowded = room.in_reserve(1, api.options().reserve_percent) > 0;
         let Some(user) = session.caller.user_name().filter(|_| is_crowded) else {
-            return Some(Place::default());
+            let user = session.caller.user_name();
+            return Some(Place { user, _held: None });
         };
         let (held, name) = (Arc::new(()), user.clone());
         let addition = Addition {
@@ -65,6 +67,9 @@ impl Connections {
             }
             return None;
         }
-        Some(Place { _held: Some(held) })
+        Some(Place {
+            user: Some(user),
+            _held: Some(held),
+        })
     }
 }

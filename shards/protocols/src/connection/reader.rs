@@ -98,11 +98,12 @@ impl<'a> Reader<'a> {
     async fn serve_one(&mut self, adapter: &mut impl Adapter) -> Result<usize, End> {
         let (session, resources) = (self.session, &self.session.resources);
         let since = &session.timeouts.handshake_since;
-        let is_in_handshake = !adapter.is_handshake_done() || session.must_log_in();
-        since.set(since.get().or(session.now()).filter(|_| is_in_handshake));
-        if !is_in_handshake && session.place.borrow().is_none() {
+        if session.place.borrow().is_none() && adapter.is_handshake_done() && !session.must_log_in()
+        {
             self.take_place().await?;
         }
+        let is_in_handshake = !adapter.is_handshake_done() || session.must_log_in();
+        since.set(since.get().or(session.now()).filter(|_| is_in_handshake));
         let frame = loop {
             match adapter.measure(self.input.unread())? {
                 Some(frame) => break frame,
@@ -199,7 +200,15 @@ impl<'a> Reader<'a> {
     async fn take_place(&self) -> Result<(), End> {
         // Boxed, or every connection would carry room for it.
         let place = Box::pin(self.connections.take_place(self.session)).await;
-        self.session.place.replace(Some(place.ok_or(End::Closed)?));
+        let session = self.session;
+        if place.is_none() {
+            // Users may share a certificate, so its client still has the time to show a token.
+            if !session.end_login_by_certificate() {
+                return Err(End::Closed);
+            }
+            session.timeouts.handshake_since.set(session.now());
+        }
+        session.place.replace(place);
         Ok(())
     }
 

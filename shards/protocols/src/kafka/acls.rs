@@ -16,7 +16,7 @@ use millrace_broker::api::{AddAcls, ListAcls, RemoveAcls};
 use millrace_model::acl::{Acl, AclOperation, Effect, Hosts, Operations, ResourceType};
 use millrace_runtime::pace;
 use millrace_state::Error;
-use millrace_state::access::check_acl;
+use millrace_state::access::{AccessError, check_acl};
 
 use super::call::Call;
 use super::errors::{Code, Refusal};
@@ -60,7 +60,16 @@ fn invalid(reason: &'static str) -> Refusal {
     Refusal::new(Code::InvalidRequest, reason)
 }
 
-fn read_acl(asked: &AclCreation) -> Result<Acl, Refusal> {
+/// As in Kafka, this is said before anything about the request's fields.
+fn check_enabled(call: &Call) -> Result<(), Error> {
+    match call.session.caller.has_authentication() {
+        true => Ok(()),
+        false => Err(AccessError::NoUsers.into()),
+    }
+}
+
+fn read_acl(call: &Call, asked: &AclCreation) -> Result<Acl, Refusal> {
+    check_enabled(call)?;
     let resource = (ResourceType::ALL.into_iter())
         .find(|it| resource_number(*it) == asked.resource_type)
         .ok_or(invalid(
@@ -129,6 +138,7 @@ pub(super) async fn describe(call: Call, request: DescribeAclsRequest) -> Descri
         .with_permission_type(request.permission_type);
     let mut response = DescribeAclsResponse::default();
     let listed = async {
+        check_enabled(&call)?;
         let matches = matcher(&filter)?;
         for acl in call.send(ListAcls(matches)).await? {
             add_description(&mut response.resources, acl);
@@ -169,7 +179,7 @@ fn add_description(resources: &mut Vec<DescribeAclsResource>, acl: Acl) {
 pub(super) async fn create(call: Call, request: CreateAclsRequest) -> CreateAclsResponse {
     let (mut acls, mut refusals) = (Vec::new(), Vec::new());
     for asked in &request.creations {
-        refusals.push(read_acl(asked).map(|acl| acls.push(acl)).err());
+        refusals.push(read_acl(&call, asked).map(|acl| acls.push(acl)).err());
         pace().await;
     }
     let mut added = call.send(AddAcls(acls)).await.map(Vec::into_iter);
@@ -196,6 +206,7 @@ pub(super) async fn delete(call: Call, request: DeleteAclsRequest) -> DeleteAcls
     for filter in &request.filters {
         let (mut result, mut removed) = (DeleteAclsFilterResult::default(), Vec::new());
         let sent = async {
+            check_enabled(&call)?;
             let matches = matcher(filter)?;
             removed = call.send(RemoveAcls(matches)).await?;
             Ok::<(), Refusal>(())

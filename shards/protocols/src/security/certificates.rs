@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_rustls::rustls::ServerConfig;
-use futures_rustls::rustls::server::WebPkiClientVerifier;
+use futures_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use millrace_broker::api::pem::{parse_authorities, parse_certificates, parse_key, provider};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
@@ -185,5 +185,10 @@ fn configure(settings: &TlsSettings, contents: &Contents) -> Result<Arc<ServerCo
             )
         })?;
     config.ignore_client_order = true;
+    // A resumed session would keep its certificate's name, however long ago that expired.
+    if settings.client_authority.is_some() {
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+    }
     Ok(Arc::new(config))
 }

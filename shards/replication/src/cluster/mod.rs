@@ -25,7 +25,7 @@ pub use recover::{LaneRecovery, Recovery, recover};
 pub use supervisor::ReplicaSupervisor;
 
 pub use crate::node::{
-    Body, Channel, ClusterStatus, Context, Inbox, LeaderStatus, MESSAGE_BYTES_MAX, Network,
-    NodeStatus, Op, PROTOCOL_MAX, PROTOCOL_MIN, Peer, RaftHead, RaftKind, ReplicaRecord,
+    Body, CUT_OFF, Channel, ClusterStatus, Context, Inbox, LeaderStatus, MESSAGE_BYTES_MAX,
+    Network, NodeStatus, Op, PROTOCOL_MAX, PROTOCOL_MIN, Peer, RaftHead, RaftKind, ReplicaRecord,
     ReplicaStatus, ShardSetup, Traffic, decode, encode,
 };

@@ -18,7 +18,7 @@ pub(super) struct Candidate {
     pub is_full: bool,
     /// It is live, and not stopping.
     pub is_running: bool,
-    /// It is neither drained nor leaving.
+    /// It is neither drained nor leaving, and serves clients.
     pub is_active: bool,
 }
 

@@ -63,6 +63,7 @@ pub(super) fn advance<M: Machine>(
     let situation = situation(context, replica, catalog, cluster_status);
     let member = catalog.cluster().nodes.get(&context.node);
     let is_retiring = context.is_stopping.get()
+        || refuses_clients(cluster_status, replica.group(), context.node)
         || member.is_some_and(|member| member.standing == NodeState::Leaving);
     match (situation.successor(), situation.next_membership()) {
         (Some(successor), _) if is_planned || is_retiring => {
@@ -81,6 +82,11 @@ pub(super) fn advance<M: Machine>(
     };
     report.leading = Some((replica.term(), leading));
     report
+}
+
+/// Such a node should lead no lane. Leading the catalog would only help it.
+fn refuses_clients(cluster_status: &ClusterStatus, group: LaneId, node: NodeId) -> bool {
+    group != LaneId::CATALOG && cluster_status.refuses_clients(node)
 }
 
 /// The group as its leader, `replica`, sees it.
@@ -112,7 +118,8 @@ pub(super) fn situation<M: Machine>(
             is_damaged: report.map_or(is_own && replica.is_damaged(), |report| report.is_damaged),
             is_full: report.map_or(is_own && replica.is_out_of_space(), |report| report.is_full),
             is_running: !is_stopping,
-            is_active: catalog.cluster().is_active(node),
+            is_active: catalog.cluster().is_active(node)
+                && !refuses_clients(cluster_status, group, node),
         }
     };
     let planned = plan.nodes.iter().copied();

@@ -19,4 +19,4 @@ pub use message::{Body, Op, PROTOCOL_MAX, PROTOCOL_MIN, RaftHead, RaftKind, deco
 pub use network::{Channel, Inbox, MESSAGE_BYTES_MAX, Network, Peer, Traffic};
 pub(crate) use record::LIST_MAX;
 pub use record::{ReplicaRecord, TornFlush};
-pub use status::{ClusterStatus, LeaderStatus, NodeStatus, ReplicaStatus};
+pub use status::{CUT_OFF, ClusterStatus, LeaderStatus, NodeStatus, ReplicaStatus};

@@ -12,6 +12,10 @@ use serde::{Deserialize, Serialize};
 /// How long a node counts as just lost. It is about as long as Kafka takes to notice a death.
 const JUST_LOST: Duration = Duration::from_secs(10);
 
+/// Begins the problem in a node's report of the catalog while it serves no clients for that reason.
+/// A status has no other room for this that 0.1.0 can read.
+pub const CUT_OFF: &str = "it is cut off from the catalog, and serves no clients";
+
 /// A leader's account of its group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LeaderStatus {
@@ -82,6 +86,8 @@ pub struct ClusterStatus {
     pub lanes_founded: u32,
     /// What the live nodes' wall clocks say of this one's.
     pub clocks: PeerClocks,
+    /// When it was put together. With users, a new one follows at least twice a second.
+    pub made_at: Duration,
     routes: BTreeMap<LaneId, Route>,
     /// When each node that was just lost was first missed.
     lost: BTreeMap<NodeId, Duration>,
@@ -109,6 +115,7 @@ impl ClusterStatus {
             statuses,
             routes,
             lost,
+            made_at: self.made_at,
             ..Self::default()
         }
     }
@@ -142,6 +149,14 @@ impl ClusterStatus {
     /// Whether this node has been without a majority of the cluster's `nodes` for a few seconds.
     pub fn is_cut_off(&self, nodes: usize) -> bool {
         2 * (self.statuses.len() + self.lost.len()) <= nodes
+    }
+
+    /// Whether a live node says that it serves no clients, since its users may be out of date.
+    pub fn refuses_clients(&self, node: NodeId) -> bool {
+        let problem = self
+            .report(node, LaneId::CATALOG)
+            .and_then(|it| it.problem.as_ref());
+        problem.is_some_and(|problem| problem.starts_with(CUT_OFF))
     }
 
     /// Of every live node.

@@ -121,6 +121,7 @@ impl Team {
     fn state(&self) -> String {
         let (client, own) = (&self.client, |label| format!("{}.{label}", self.name));
         let mut topics = client.list_topics().unwrap();
+        assert!(topics.contains(&own("queue.shared.dlq")), "{topics:?}");
         topics.retain(|name| name.starts_with(self.name));
         let topics = Vec::from_iter(topics.iter().map(|it| client.describe_topic(it).unwrap()));
         let mut groups = Vec::from_iter(

@@ -38,12 +38,12 @@ impl Request for JoinKafkaGroup {
         check_group_name(&self.group)?;
         let joined = join_kafka_group(
             &scope.router,
-            self.group,
+            self.group.clone(),
             self.join,
             scope.principal().name,
             scope.routing,
         );
-        Ok(or(joined, fail_on_hangup(scope)).await??)
+        Ok(wait_for_group(scope, &self.group, joined).await??)
     }
 }
 
@@ -66,13 +66,25 @@ impl Request for SyncKafkaGroup {
         check_group_name(&self.group)?;
         let synced = sync_kafka_group(
             &scope.router,
-            self.group,
+            self.group.clone(),
             self.sync,
             scope.principal().name,
             scope.routing,
         );
-        Ok(or(synced, fail_on_hangup(scope)).await??)
+        Ok(wait_for_group(scope, &self.group, synced).await??)
     }
+}
+
+/// It fails as soon as the caller hangs up, or loses its right to the group.
+async fn wait_for_group<T>(
+    scope: &Scope,
+    group: &str,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let access = (JoinKafkaGroup::ACCESS, Names::group(group));
+    scope
+        .while_allowed(access, or(work, fail_on_hangup(scope)))
+        .await?
 }
 
 async fn fail_on_hangup<T>(scope: &Scope) -> Result<T, Error> {

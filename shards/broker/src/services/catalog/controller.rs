@@ -13,7 +13,7 @@ use millrace_replication::cluster::ReplicaSupervisor;
 use millrace_replication::limits::TOPICS_KEY;
 use millrace_replication::replica::{Replica, Stage};
 use millrace_runtime::{Mutex, Signal, join_all, pace};
-use millrace_state::access::AccessError;
+use millrace_state::access::{AccessError, CREDENTIALS_PROTOCOL};
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::cluster::Cluster;
 use millrace_state::partitions::PartitionChange;
@@ -334,7 +334,12 @@ async fn change_lane(
 /// A node that has yet to hear of the first user passes on anonymous changes to the catalog, so
 /// its leader refuses them.
 pub(super) fn check_logged_in(router: &Router, caller: &Principal) -> Result<(), Error> {
-    match caller.name.is_some() || !router.users().has_authentication() {
+    // A node of 0.1.0 takes no login by certificate, and knows only the catalog's users.
+    let is_required = match router.context.protocol.get() >= CREDENTIALS_PROTOCOL {
+        true => router.users().has_authentication(),
+        false => !router.catalog().users().is_empty(),
+    };
+    match caller.name.is_some() || !is_required {
         true => Ok(()),
         false => Err(AccessError::LoginRequired.into()),
     }

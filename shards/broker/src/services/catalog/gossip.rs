@@ -13,8 +13,8 @@ use std::time::Duration;
 use futures_lite::future::or;
 use millrace_replication::Identity;
 use millrace_replication::cluster::{
-    Body, Channel, ClusterStatus, Context, NodeStatus, Peer, ReplicaStatus, ReplicaSupervisor,
-    Traffic,
+    Body, CUT_OFF, Channel, ClusterStatus, Context, NodeStatus, Peer, ReplicaStatus,
+    ReplicaSupervisor, Traffic,
 };
 use millrace_replication::replica::{Observer, Replica};
 use millrace_runtime::{Class, Mutex, Signal};
@@ -27,6 +27,8 @@ use crate::routing::Router;
 const PERIOD: Duration = Duration::from_millis(100);
 /// A node that says nothing for this long is taken for dead.
 const SILENCE: Duration = Duration::from_secs(1);
+/// With users, the shards are given an unchanged status this often, so that they know it is current.
+const RENEWAL: Duration = Duration::from_millis(400);
 /// An empty node listens this long before it founds a cluster, in case it was wiped from one.
 const FOUNDING_DELAY: Duration = Duration::from_millis(700);
 const CHANNEL: Channel = Channel {
@@ -417,6 +419,11 @@ impl Gossip {
             (report.leading).take_if(|(term, _)| !self.has_published_inherited(*term));
             report.leading.is_some()
         });
+        if self.router.is_cut_off() {
+            let problem = &mut reports.entry(LaneId::CATALOG).or_default().problem;
+            let cause = problem.take().map(|cause| format!(": {cause}"));
+            *problem = Some(format!("{CUT_OFF}{}", cause.unwrap_or_default()));
+        }
         NodeStatus {
             info: info.clone(),
             cluster_id: cluster.id,
@@ -511,11 +518,15 @@ impl Gossip {
             .and_then(|leader| cluster_status.status(leader));
         let version = catalog.version();
         catalog.may_lag = leader.is_none_or(|leader| version < leader.catalog_version);
+        let now = self.context.host.now();
+        let is_due = self.router.can_go_stale() && now >= old_status.made_at + RENEWAL;
         if (version, catalog.may_lag) == (old_catalog.version(), old_catalog.may_lag)
             && cluster_status == *old_status
+            && !is_due
         {
             return;
         }
+        cluster_status.made_at = now;
         let (catalog, cluster_status) = (Arc::new(catalog), Arc::new(cluster_status));
         let send = |index| {
             let (catalog, cluster_status) = (catalog.clone(), cluster_status.clone());
