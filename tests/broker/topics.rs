@@ -63,16 +63,17 @@ fn create_on_an_existing_topic_is_a_patch_that_survives_a_kill() {
     let mut client = broker.client();
     client.ok(
         CREATE,
-        "topic=t partitions=2 retention_hours=48 retention_bytes=5000000 read_acl=a,b",
+        "topic=t partitions=2 retention_hours=48 retention_bytes=5000000",
     );
     client.publish(&Batch::of("t", 1, ["kept"]));
+    client.ok(CREATE, "topic=t auth_policy=acl read_acl=a,b");
     client
         .ok(CREATE, "topic=t")
-        .assert_has("revision=1 partitions=2 retention_hours=48 read_acl=a,b");
-    let patched = "partitions=5 retention_hours=0 read_acl= partitioner=round_robin";
+        .assert_has("revision=2 partitions=2 retention_hours=48 read_acl=a,b");
+    let patched = "partitions=5 retention_hours=0 auth_policy=open read_acl= partitioner=round_robin";
     client
         .ok(CREATE, &format!("topic=t {patched}"))
-        .assert_has("revision=2");
+        .assert_has("revision=3");
     client.publish(&Batch::of("t", 4, ["new"]));
     for forbidden in ["partitions=4", "idempotent=true", "replication_factor=2"] {
         assert!(
@@ -86,7 +87,7 @@ fn create_on_an_existing_topic_is_a_patch_that_survives_a_kill() {
     let mut client = broker.client();
     client
         .ok(METADATA, "topic=t")
-        .assert_has(&format!("{patched} revision=2 retention_bytes=5000000"));
+        .assert_has(&format!("{patched} revision=3 retention_bytes=5000000"));
     assert_eq!(
         [client.read_text("t", 1), client.read_text("t", 4)],
         [["kept"], ["new"]]

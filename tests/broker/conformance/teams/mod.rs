@@ -22,7 +22,7 @@ use crate::security::{send, token_of};
 const RED: &str = "red";
 const BLUE: &str = "blue";
 /// Both may read and write it.
-const SHARED: &str = "shared";
+const SHARED: &str = "common";
 /// Is in every name and value of red's, and in nothing that blue may see.
 const MARK: &str = "red.";
 
@@ -121,7 +121,7 @@ impl Team {
     fn state(&self) -> String {
         let (client, own) = (&self.client, |label| format!("{}.{label}", self.name));
         let mut topics = client.list_topics().unwrap();
-        assert!(topics.contains(&own("queue.shared.dlq")), "{topics:?}");
+        assert!(topics.contains(&own("queue.common.dlq")), "{topics:?}");
         topics.retain(|name| name.starts_with(self.name));
         let topics = Vec::from_iter(topics.iter().map(|it| client.describe_topic(it).unwrap()));
         let mut groups = Vec::from_iter(

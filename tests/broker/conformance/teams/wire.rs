@@ -199,7 +199,7 @@ fn through_the_shared_topic(session: &mut WireSession, red: &Team, blue: &Team) 
         ),
         (
             Command::BROWSE_MESSAGES,
-            "topic=red.queue.shared.dlq partition=0 from_offset=0",
+            "topic=red.queue.common.dlq partition=0 from_offset=0",
         ),
     ] {
         tries.push((command, request_line(line)));
