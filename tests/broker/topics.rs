@@ -70,7 +70,8 @@ fn create_on_an_existing_topic_is_a_patch_that_survives_a_kill() {
     client
         .ok(CREATE, "topic=t")
         .assert_has("revision=2 partitions=2 retention_hours=48 read_acl=a,b");
-    let patched = "partitions=5 retention_hours=0 auth_policy=open read_acl= partitioner=round_robin";
+    let patched =
+        "partitions=5 retention_hours=0 auth_policy=open read_acl= partitioner=round_robin";
     client
         .ok(CREATE, &format!("topic=t {patched}"))
         .assert_has("revision=3");
