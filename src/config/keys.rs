@@ -101,7 +101,7 @@ pub(crate) const KEYS: &[Key] = keys! { |v|
     "security.tls_key" => security.tls_key = Some(values::path(v)?);
     "security.tls_client_ca" => security.tls_client_ca = Some(values::path(v)?);
     "security.tls_client_auth" =>
-        security.is_client_certificate_optional = Some(values::choice(v, CLIENT_AUTH)?);
+        security.is_client_certificate_optional = Some(values::choice(v, listeners::CLIENT_AUTH)?);
     "security.tls_client_name" =>
         security.logins.client_name = Some(values::choice(v, logins::CLIENT_NAMES)?);
     "security.oauth_issuer" => security.logins.issuer = Some(logins::text(v)?);
@@ -134,7 +134,6 @@ pub(crate) const LEVELS: &[(&str, LevelFilter)] = &[
     ("debug", LevelFilter::DEBUG),
     ("trace", LevelFilter::TRACE),
 ];
-pub(super) const CLIENT_AUTH: &[(&str, bool)] = &[("required", false), ("optional", true)];
 const FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
 
 fn period(value: &DeValue) -> Parsed<Duration> {

@@ -7,10 +7,10 @@ use millrace_state::cluster::{ClientProtocol, LISTENERS_MAX};
 use toml::Spanned;
 use toml::de::DeValue;
 
-use super::keys::CLIENT_AUTH;
 use super::origins::{ConfigError, Given, Origins};
 use super::values::{self, Advertised, HostPort, Parsed};
 
+pub(super) const CLIENT_AUTH: &[(&str, bool)] = &[("required", false), ("optional", true)];
 pub(crate) const KEY: &str = "listeners";
 pub(crate) const FIELDS: [&str; 9] = [
     "name",

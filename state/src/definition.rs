@@ -9,6 +9,9 @@ use crate::error::Error;
 use crate::footprint::{heap_bytes, map_row_bytes, shared_bytes};
 use crate::settings::{Given, Settings};
 
+/// A node of a [`Given`], which holds at least half a dozen settings.
+const NODE_BYTES: usize = 640;
+
 /// Where a partition lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
@@ -93,7 +96,18 @@ impl Topic {
 
     /// What its settings take in memory, if no other topic has the same.
     pub fn settings_bytes(&self) -> usize {
-        crate::shared_settings::bytes_of(self)
+        let given = self.given.iter().flat_map(|(name, value)| [name, value]);
+        let users = self
+            .settings
+            .read_acl
+            .iter()
+            .chain(&self.settings.write_acl);
+        let texts = given
+            .chain(users)
+            .map(|text| size_of::<String>() + heap_bytes(text.len()));
+        128 + shared_bytes(size_of::<Settings>())
+            + self.given.len().div_ceil(6) * NODE_BYTES
+            + texts.sum::<usize>()
     }
 
     /// The partition that clients know by `number`.

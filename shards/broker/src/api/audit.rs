@@ -4,24 +4,19 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_runtime::Counter;
-use millrace_state::{Error, Outcome};
-
-use super::scope::Scope;
 
 /// The target of its events, which are logged at any level.
 pub const AUDIT_TARGET: &str = "millrace::audit";
 
-const NAME_BYTES_MAX: usize = 256;
 /// Users beyond this many at once share the rates of anonymous callers.
 const RATES_MAX: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind {
+pub(super) enum Kind {
     Denial,
     Change,
 }
@@ -55,7 +50,7 @@ pub struct Audit {
 
 impl Audit {
     /// Whether there is room for one more line now.
-    fn admits(&self, user: Option<Arc<str>>, kind: Kind, now: Duration) -> bool {
+    pub(super) fn admits(&self, user: Option<Arc<str>>, kind: Kind, now: Duration) -> bool {
         let (mut rates, mut key) = (self.rates.borrow_mut(), (user, kind));
         if rates.len() >= RATES_MAX && !rates.contains_key(&key) {
             key.0 = None;
@@ -79,54 +74,6 @@ impl Audit {
                 tracing::warn!(target: AUDIT_TARGET, user, kind, lines, "skipped");
             }
             now < rate.paid_until
-        });
-    }
-}
-
-/// As much of a name as is logged, or repeated in a refusal.
-pub(super) fn shortened(name: &str) -> &str {
-    &name[..name.floor_char_boundary(NAME_BYTES_MAX)]
-}
-
-impl Scope {
-    /// Calls `log` with the user and its address, if the line is to be logged.
-    fn audit(&self, kind: Kind, log: impl FnOnce(Option<&str>, &str)) {
-        let user = self.principal().name;
-        if self.router.options.has_audit_log
-            && self.has_authentication()
-            && (self.shared.audit).admits(user.clone(), kind, self.router.host.now())
-        {
-            let from = self.address.map(|address| address.to_string());
-            log(user.as_deref(), from.as_deref().unwrap_or("embedded"));
-        }
-    }
-
-    pub(super) fn log_denial(&self, operation: &str, resource: &str, name: Option<&str>) {
-        self.audit(Kind::Denial, |user, from| {
-            let name = name.map(shortened);
-            tracing::warn!(target: AUDIT_TARGET, user, from, operation, resource, name, "denied");
-        });
-    }
-
-    /// Logs a change to the thing with this name, unless `result` says that it was not made.
-    /// `detail` must hold no secret.
-    pub(super) fn audit_change<T>(
-        &self,
-        action: &str,
-        name: &str,
-        detail: impl Display,
-        result: &Result<T, Error>,
-    ) {
-        let outcome = match result {
-            Ok(_) => "done",
-            Err(error) if error.outcome() == Outcome::Unknown => "unknown",
-            Err(_) => return,
-        };
-        self.audit(Kind::Change, |user, from| {
-            let (name, detail) = (shortened(name), detail.to_string());
-            let detail = &detail[..detail.floor_char_boundary(8 * NAME_BYTES_MAX)];
-            let detail = Some(detail).filter(|it| !it.is_empty());
-            tracing::info!(target: AUDIT_TARGET, user, from, action, name, detail, outcome, "changed");
         });
     }
 }

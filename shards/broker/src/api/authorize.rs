@@ -2,28 +2,18 @@
 //!
 //! A name is authorized before it is looked up, so a refusal does not tell whether it exists.
 
-use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_model::acl::{AclOperation, ResourceType};
-use millrace_state::access::{AccessError, Acls, Rights, Subject, User};
+use millrace_state::access::{AccessError, Rights, Subject, User};
 use millrace_state::transactions::{Transactor, may_act_as};
 use millrace_state::{Error, Operation, Topic};
 
 use super::access::{Access, Names, Need};
-use super::audit::shortened;
+use super::audit_lines::shortened;
+use super::rights_cache::Known;
 use super::scope::Scope;
-
-/// A caller's rights, with the user and the ACLs that they were worked out from.
-struct Known {
-    user: Option<Arc<User>>,
-    acls: Rc<Acls>,
-    rights: Rc<Rights>,
-}
-
-#[derive(Default)]
-pub(super) struct RightsCache(RefCell<Option<Known>>);
 
 impl Scope {
     /// As they are now. Do not keep them across a wait.

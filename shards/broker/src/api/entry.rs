@@ -24,7 +24,7 @@ use super::login::Login;
 use super::reply_share::SentReply;
 use super::scope::{ApiCounters, Scope, Shared};
 use super::stages::Stages;
-use super::throttle::Pause;
+use super::throttle_state::Pause;
 use crate::lane::FairShare;
 use crate::routing::{Router, Routing};
 use crate::services::Services;

@@ -1,19 +1,16 @@
-//! Who a caller is.
+//! The name that a caller has proven.
 
 use std::sync::Arc;
 
 use millrace_state::access::{User, Users};
 
-use super::scope::Scope;
-use crate::lane::Principal;
-
 /// A name that has been proven. It is plain data, and moves between shards with its connection.
 #[derive(Clone)]
 pub struct Login {
-    user: Arc<User>,
-    is_by_token: bool,
+    pub(super) user: Arc<User>,
+    pub(super) is_by_token: bool,
     /// The catalog's access version at which `user` was last looked up.
-    checked_at: Option<u64>,
+    pub(super) checked_at: Option<u64>,
 }
 
 impl Login {
@@ -48,48 +45,11 @@ impl Login {
     }
 
     /// `None` if the login has ended.
-    fn look_up(&self, users: &Users) -> Option<Arc<User>> {
+    pub(super) fn look_up(&self, users: &Users) -> Option<Arc<User>> {
         let found = users.find(&self.user.name).cloned();
         match self.is_by_token {
             true => found.filter(|user| user.generation == self.user.generation),
             false => found.or_else(|| Some(Arc::new(User::unlisted(self.user.name.clone())))),
         }
-    }
-}
-
-impl Scope {
-    /// The user as it is now, unless its [`Login`] has ended.
-    pub fn user(&self) -> Option<Arc<User>> {
-        let mut login = self.login.borrow_mut();
-        let known = login.as_mut()?;
-        let version = self.router.context.catalog.borrow().access_version();
-        if known.checked_at.replace(version) != Some(version) {
-            match known.look_up(&self.router.users()) {
-                Some(user) => known.user = user,
-                None => *login = None,
-            }
-        }
-        login.as_ref().map(|login| login.user.clone())
-    }
-
-    /// Whether the caller has shown the current token of the user `name`.
-    pub fn has_token_of(&self, name: &str) -> bool {
-        self.user().is_some_and(|user| *user.name == *name)
-            && (self.login.borrow().as_ref()).is_some_and(|login| login.is_by_token)
-    }
-
-    pub fn principal(&self) -> Principal {
-        Principal {
-            name: self.user().map(|user| user.name.clone()),
-            address: self.address,
-        }
-    }
-
-    pub fn has_authentication(&self) -> bool {
-        self.router.users().has_authentication()
-    }
-
-    pub fn must_log_in(&self) -> bool {
-        self.has_authentication() && self.user().is_none()
     }
 }

@@ -9,18 +9,22 @@
 
 mod access;
 mod audit;
+mod audit_lines;
 mod authorize;
 mod caller;
 mod entry;
 mod handles;
+mod identity;
 mod login;
 mod meters;
 mod mutations;
 mod reply_share;
 mod request;
+mod rights_cache;
 mod scope;
 mod stages;
 mod throttle;
+mod throttle_state;
 mod traffic;
 
 pub use access::{Access, Names};
@@ -36,7 +40,7 @@ pub use millrace_replication::{
 pub use reply_share::SentReply;
 pub use request::Request;
 pub use stages::{Histogram, STAGES};
-pub use throttle::{Feedback, Pause};
+pub use throttle_state::{Feedback, Pause};
 pub use traffic::TopicTraffic;
 
 pub use crate::lane::FairShare;

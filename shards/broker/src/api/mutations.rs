@@ -6,7 +6,8 @@ use millrace_state::topics::{Expect, PARTITIONS_DEFAULT, TopicChange};
 use millrace_state::{Catalog, Error};
 
 use super::scope::Scope;
-use super::throttle::{DEBT_MAX, Feedback};
+use super::throttle::DEBT_MAX;
+use super::throttle_state::Feedback;
 use crate::services::catalog::{Changed, change_topics};
 
 const KEY: QuotaKey = QuotaKey::ControllerMutationRate;

@@ -15,12 +15,12 @@ use millrace_state::{Error, LaneId, Operation, Topic};
 
 use super::access::{Access, Names};
 use super::audit::Audit;
-use super::authorize::RightsCache;
 use super::login::Login;
 use super::meters::Meters;
 use super::reply_share::ReplyShare;
+use super::rights_cache::RightsCache;
 use super::stages::{Stages, WriteTimer};
-use super::throttle::{Throttle, ThrottleCounters};
+use super::throttle_state::{Throttle, ThrottleCounters};
 use super::traffic::Traffic;
 use crate::routing::{Router, Routing};
 use crate::services::Services;

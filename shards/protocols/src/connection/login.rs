@@ -5,64 +5,19 @@
 //! - Once a login has expired, its adapter takes no request but another login. A connection that has
 //!   requests under way at that moment answers them at once, and closes.
 
-use std::cell::Cell;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
 use millrace_broker::api::Login;
-use millrace_runtime::{Permit, Signal, Task};
+use millrace_runtime::{Permit, Task};
 use millrace_state::access::User;
 
 use super::input::{REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
 use super::session::{Session, Transport};
 use crate::security::oauth::JwtError;
 use crate::security::{Logins, Nameless};
-
-/// What a connection knows of its login, beyond the name. It moves between shards.
-#[derive(Clone, Copy, Default)]
-pub(super) struct LoginTerms {
-    /// On the clock that the node's shards share.
-    expires_at: Option<Duration>,
-    /// Why the certificate that the client showed gave it no name.
-    nameless: Option<Nameless>,
-    is_by_certificate: bool,
-}
-
-pub(super) struct LoginState {
-    expires_at: Cell<Option<Duration>>,
-    nameless: Cell<Option<Nameless>>,
-    is_by_certificate: Cell<bool>,
-    expiry_changed: Signal,
-}
-
-impl LoginState {
-    pub fn new(terms: LoginTerms) -> Self {
-        let state = Self {
-            expires_at: Cell::new(None),
-            nameless: Cell::new(terms.nameless),
-            is_by_certificate: Cell::new(terms.is_by_certificate),
-            expiry_changed: Signal::default(),
-        };
-        state.set_expiry(terms.expires_at);
-        state
-    }
-
-    pub fn terms(&self) -> LoginTerms {
-        LoginTerms {
-            expires_at: self.expires_at.get(),
-            nameless: self.nameless.get(),
-            is_by_certificate: self.is_by_certificate.get(),
-        }
-    }
-
-    fn set_expiry(&self, at: Option<Duration>) {
-        if self.expires_at.replace(at) != at {
-            self.expiry_changed.raise();
-        }
-    }
-}
 
 impl Session {
     /// The user with this name, for a mechanism that needs its secret before the proof.

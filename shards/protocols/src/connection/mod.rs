@@ -26,6 +26,7 @@ mod counters;
 mod input;
 pub mod listen;
 mod login;
+mod login_state;
 mod output;
 mod pipeline;
 mod place;
@@ -39,6 +40,7 @@ mod serve;
 mod session;
 mod socket;
 mod spill;
+mod take_place;
 mod timeouts;
 mod writer;
 

@@ -12,7 +12,7 @@ use millrace_state::cluster::Listener;
 
 use super::buffers::{Buffers, Held};
 use super::counters::Counters;
-use super::login::{LoginState, LoginTerms};
+use super::login_state::{LoginState, LoginTerms};
 use super::place::Place;
 use super::queued_frames::QueuedFrames;
 use super::resources::Resources;

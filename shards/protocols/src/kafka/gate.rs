@@ -10,6 +10,15 @@ use millrace_runtime::pace;
 use super::decode::Parent;
 use super::encode::Tree;
 
+/// A part of a quota's entity, as the reply repeats it.
+pub(super) fn echo_entity(
+    part: alter_client_quotas_request::EntityData,
+) -> alter_client_quotas_response::EntityData {
+    alter_client_quotas_response::EntityData::default()
+        .with_entity_type(part.entity_type)
+        .with_entity_name(part.entity_name)
+}
+
 /// A request that can be refused as a whole.
 pub(super) trait Refusable: Request<Response: Tree> + Parent {
     fn access(&self) -> Option<Access>;
@@ -83,7 +92,7 @@ guards! { |request, reply, version, code|
     DescribeClientQuotasRequest: api::ListQuotas::ACCESS => (reply.error_code, reply.error_message, reply.entries) = (code, None, None);
     AlterClientQuotasRequest: api::ChangeQuotas::ACCESS => each!(&mut reply.entries, request.entries, |entry, asked| {
         (entry.error_code, entry.error_message) = (code, None);
-        each!(&mut entry.entity, asked.entity, |part, asked| *part = super::quotas::echo(asked));
+        each!(&mut entry.entity, asked.entity, |part, asked| *part = echo_entity(asked));
     });
     DescribeAclsRequest: api::ListUsers::ACCESS => reply.error_code = code;
     CreateAclsRequest: api::AddAcls::ACCESS => each!(&mut reply.results, request.creations, |it, _| it.error_code = code);

@@ -17,6 +17,7 @@ use millrace_state::quotas::{QuotaChange, QuotaEntity, QuotaEntry, QuotaKey, Rat
 
 use super::call::Call;
 use super::errors::{Code, Refusal};
+use super::gate::echo_entity;
 use super::listing::Listing;
 use super::text::text;
 use crate::connection::Reply;
@@ -199,18 +200,11 @@ pub(super) async fn alter(
     let mut entries = Vec::new();
     for (asked, check) in request.entries.into_iter().zip(checks) {
         let mut entry = altered::EntryData::default();
-        entry.entity = collect_paced(asked.entity.into_iter().map(echo)).await;
+        entry.entity = collect_paced(asked.entity.into_iter().map(echo_entity)).await;
         let result = check.and_then(|()| next().map_err(refusal));
         (entry.error_code, entry.error_message) = call.outcome(result);
         entries.push(entry);
         pace().await;
     }
     AlterClientQuotasResponse::default().with_entries(entries)
-}
-
-/// A part of an entity, as the reply repeats it.
-pub(super) fn echo(part: asked::EntityData) -> altered::EntityData {
-    altered::EntityData::default()
-        .with_entity_type(part.entity_type)
-        .with_entity_name(part.entity_name)
 }
