@@ -22,11 +22,12 @@ use millrace_wire::v2::{Command, cbv2, negotiation};
 /// For a flush.
 const FLUSH_MAX: u64 = 8;
 /// For a request that comes alone.
-const ALONE_MAX: u64 = 10;
+const ALONE_MAX: u64 = 8;
 /// For one with 500 records.
 const BATCHED_MAX: u64 = 16;
-/// For one of many that come together.
-const PIPELINED_MAX: u64 = 9;
+/// For one of many that come together. Nine are its own. The rest is its share of what each turn
+/// and each step of Raft allocates, and how many requests fit in one depends on the machine's speed.
+const PIPELINED_MAX: u64 = 12;
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 thread_local!(static IS_CLIENT: Cell<bool> = const { Cell::new(false) });
