@@ -72,7 +72,8 @@ fn another_host_needs_a_login_from_the_moment_that_there_is_a_user() {
     let broker = exposed(Setup::new()).start();
     let afar = from_afar(&broker);
     make_names(&broker, "");
-    eventually("the names", || has_names(&scrape(afar, None)));
+    // `top` names only groups, whose lag comes up to a second after a topic's metrics.
+    eventually("the group", || scrape(afar, None).contains(NAMES[1]));
     assert!(has_names(&scrape(afar, Some("not:yet"))));
 
     let anonymous =
