@@ -61,6 +61,11 @@ impl Rights {
     pub async fn create(broker: &Rc<Broker>, ledger: &Rc<Ledger>) -> Rc<Self> {
         for user in USERS {
             broker.add_user(user, Quotas::default()).await;
+            // An administrator may start a producer without the right to write.
+            let acls = Vec::from_iter(Permission::Admin.acls(user));
+            let removal = RemoveAcls(|acl: &Acl| acls.contains(acl));
+            let results = send(&broker.connect(ADMIN), removal).await;
+            served("a change of ACLs", results[0].1.clone());
         }
         let all = format!("{ADMIN},{}", USERS.join(","));
         let policy = [
