@@ -5,6 +5,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use millrace_model::ProducerId;
 use millrace_model::acl::{AclOperation, ResourceType};
 use millrace_state::access::{AccessError, Rights, Subject, User};
 use millrace_state::transactions::{Transactor, may_act_as};
@@ -112,9 +113,17 @@ impl Scope {
 
     /// Refuses any user but the one who began this producer.
     pub(super) fn authorize_producer(&self, who: &Transactor) -> Result<(), Error> {
-        match may_act_as(who.producer, &who.id, self.rights().user()) {
+        self.authorize_producer_id(who.producer, &who.id)
+    }
+
+    pub(super) fn authorize_producer_id(
+        &self,
+        producer: ProducerId,
+        id: &str,
+    ) -> Result<(), Error> {
+        match may_act_as(producer, id, self.rights().user()) {
             true => Ok(()),
-            false => Err(self.refuse_producer(&who.id)),
+            false => Err(self.refuse_producer(id)),
         }
     }
 
@@ -159,7 +168,7 @@ impl Scope {
         refusal(resource, operation, name)
     }
 
-    pub(super) fn refuse_producer(&self, id: &str) -> Error {
+    fn refuse_producer(&self, id: &str) -> Error {
         self.note_denial(ResourceType::TransactionalId, AclOperation::Write, Some(id));
         AccessError::OthersTransaction.into()
     }

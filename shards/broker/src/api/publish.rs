@@ -15,7 +15,7 @@ use millrace_state::access::AccessError;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::streams::StreamError;
-use millrace_state::transactions::{Participant, Transactor, has_owner, may_act_as};
+use millrace_state::transactions::{Participant, Transactor, has_owner};
 use millrace_state::{Error, LaneId, Topic};
 
 use super::access::{Access, Names, Need};
@@ -198,10 +198,7 @@ fn authorize_producer(
         Producer::Numbered { id, .. } if has_owner(*id) => (*id, ""),
         _ => return Ok(()),
     };
-    match may_act_as(producer, id, scope.rights().user()) {
-        true => Ok(()),
-        false => Err(scope.refuse_producer(id)),
-    }
+    scope.authorize_producer_id(producer, id)
 }
 
 /// Applies what the kind of producer needs, and says how durable the write must be.
