@@ -47,6 +47,10 @@ pub struct Addresses {
     pub wire: Option<SocketAddr>,
     /// The Kafka protocol.
     pub kafka: Option<SocketAddr>,
+    /// RocketMQ's remoting protocol.
+    pub rocketmq: Option<SocketAddr>,
+    /// RocketMQ's gRPC protocol.
+    pub rocketmq_grpc: Option<SocketAddr>,
     /// `/live`, `/ready` and `/writable`.
     pub health: Option<SocketAddr>,
     /// `/metrics`.
@@ -59,7 +63,8 @@ pub struct Addresses {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BoundListener {
-    /// `wire`, `kafka`, `cluster`, `health`, `metrics`, or the name of one of `[[listeners]]`.
+    /// `wire`, `kafka`, `rocketmq`, `rocketmq-grpc`, `cluster`, `health`, `metrics`, or the name of
+    /// one of `[[listeners]]`.
     pub name: String,
     /// With a real port in place of port 0.
     pub address: SocketAddr,
@@ -71,6 +76,8 @@ impl Addresses {
         Self {
             wire: find("wire"),
             kafka: find("kafka"),
+            rocketmq: find("rocketmq"),
+            rocketmq_grpc: find("rocketmq-grpc"),
             health: find("health"),
             metrics: find("metrics"),
             cluster: find("cluster"),

@@ -127,7 +127,7 @@ impl ListenerPlan {
             let this = planned(client);
             let mut earlier = self.clients[..index].iter().map(planned);
             if let Some(other) = earlier.find(|other| other.address == this.address)
-                && this.is_extra()
+                && this.is_in_catalog()
                 && this.address.port != 0
             {
                 let problem = format!(

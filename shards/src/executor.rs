@@ -204,6 +204,9 @@ impl Core {
                 listener,
                 tls,
             )),
+            ClientProtocol::RocketMq => return,
+            // Its adapter is yet to come.
+            ClientProtocol::RocketMqGrpc => return,
         };
         let task = async move { or(closed.wait(), accepting).await };
         // So that a storm of new connections gives way to those that are being served.

@@ -63,7 +63,7 @@ impl Node {
         registry: &mut Registry,
     ) -> Result<Self, StartError> {
         let listeners = endpoints.iter().map(|endpoint| endpoint.listener.clone());
-        options.listeners = listeners.filter(Listener::is_extra).collect();
+        options.listeners = listeners.filter(Listener::is_in_catalog).collect();
         let embedded = Listener::of_broker(ClientProtocol::Wire, wire_address(&endpoints));
         let setup = CoreSetup {
             usage: Usage::new(&options),

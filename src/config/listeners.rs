@@ -23,7 +23,7 @@ pub(crate) const FIELDS: [&str; 9] = [
     "tls_client_ca",
     "tls_client_auth",
 ];
-/// What the broker calls its other listeners, now or once it speaks RocketMQ.
+/// What the broker calls its other listeners.
 const RESERVED_NAMES: [&str; 7] = [
     "wire",
     "kafka",

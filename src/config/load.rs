@@ -133,6 +133,10 @@ impl Config {
             ("broker.tls", self.tls.is_some(), "broker.listen", &self.listen),
             ("broker.kafka_advertise", self.kafka_advertise.is_some(), "broker.kafka_listen", &self.kafka_listen),
             ("broker.kafka_tls", self.kafka_tls.is_some(), "broker.kafka_listen", &self.kafka_listen),
+            ("broker.rocketmq_advertise", self.rocketmq.advertise.is_some(), "broker.rocketmq_listen", &self.rocketmq.listen),
+            ("broker.rocketmq_tls", self.rocketmq.tls.is_some(), "broker.rocketmq_listen", &self.rocketmq.listen),
+            ("broker.rocketmq_grpc_advertise", self.rocketmq_grpc.advertise.is_some(), "broker.rocketmq_grpc_listen", &self.rocketmq_grpc.listen),
+            ("broker.rocketmq_grpc_tls", self.rocketmq_grpc.tls.is_some(), "broker.rocketmq_grpc_listen", &self.rocketmq_grpc.listen),
         ];
         for (key, is_set, listen_key, listen) in dependents {
             if is_set && listen.is_none() {

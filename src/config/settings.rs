@@ -25,6 +25,8 @@ pub struct Config {
     /// `None` is whether `[security]` has a certificate, as it is for `kafka_tls`.
     pub(crate) tls: Option<bool>,
     pub(crate) kafka_tls: Option<bool>,
+    pub(crate) rocketmq: OwnListener,
+    pub(crate) rocketmq_grpc: OwnListener,
     pub(crate) listeners: Vec<Entry>,
     pub(crate) health_listen: Option<HostPort>,
     pub(crate) metrics_listen: Option<HostPort>,
@@ -49,6 +51,14 @@ pub struct Config {
     pub(crate) has_cluster_section: bool,
 }
 
+/// The keys in `[broker]` of a listener that is off by default.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct OwnListener {
+    pub listen: Option<HostPort>,
+    pub advertise: Option<Advertised>,
+    pub tls: Option<bool>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LogFormat {
     Text,
@@ -64,6 +74,8 @@ impl Default for Config {
             kafka_advertise: None,
             tls: None,
             kafka_tls: None,
+            rocketmq: OwnListener::default(),
+            rocketmq_grpc: OwnListener::default(),
             listeners: Vec::new(),
             health_listen: Some(HostPort::loopback(9080)),
             metrics_listen: Some(HostPort::loopback(9100)),
@@ -109,10 +121,13 @@ impl Config {
 
     /// Those of `[broker]` that are on, and then `[[listeners]]`.
     pub(crate) fn client_listeners(&self) -> Vec<Entry> {
+        let (remoting, grpc) = (&self.rocketmq, &self.rocketmq_grpc);
         #[rustfmt::skip]
         let own = [
             (ClientProtocol::Wire, "broker.", &self.listen, &self.advertise, self.tls),
             (ClientProtocol::Kafka, "broker.kafka_", &self.kafka_listen, &self.kafka_advertise, self.kafka_tls),
+            (ClientProtocol::RocketMq, "broker.rocketmq_", &remoting.listen, &remoting.advertise, remoting.tls),
+            (ClientProtocol::RocketMqGrpc, "broker.rocketmq_grpc_", &grpc.listen, &grpc.advertise, grpc.tls),
         ];
         let own = own
             .into_iter()

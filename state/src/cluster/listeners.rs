@@ -1,5 +1,5 @@
-//! The client listeners of a node. [`NodeInfo`](super::NodeInfo) has the addresses of the two in
-//! `[broker]`, and the catalog keeps the others beside it.
+//! The client listeners of a node. [`NodeInfo`](super::NodeInfo) has the addresses of `wire` and
+//! `kafka`, and the catalog keeps the others beside it.
 
 use std::fmt;
 
@@ -17,17 +17,26 @@ pub const LISTENERS_PROTOCOL: u16 = 3;
 pub enum ClientProtocol {
     Wire,
     Kafka,
+    /// RocketMQ's remoting protocol: name server and broker in one.
+    RocketMq,
+    RocketMqGrpc,
 }
 
 impl ClientProtocol {
-    pub const ALL: [Self; 2] = [Self::Wire, Self::Kafka];
+    pub const ALL: [Self; 4] = [Self::Wire, Self::Kafka, Self::RocketMq, Self::RocketMqGrpc];
 
     /// Its name in a configuration, which is also that of its listener in `[broker]`.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Wire => "wire",
             Self::Kafka => "kafka",
+            Self::RocketMq => "rocketmq",
+            Self::RocketMqGrpc => "rocketmq-grpc",
         }
+    }
+
+    pub fn is_rocketmq(self) -> bool {
+        matches!(self, Self::RocketMq | Self::RocketMqGrpc)
     }
 }
 
@@ -61,6 +70,11 @@ impl Listener {
     /// Whether it is one of `[[listeners]]`.
     pub fn is_extra(&self) -> bool {
         self.name != self.protocol.as_str()
+    }
+
+    /// Whether other nodes learn of it from the catalog, and not from its node's `NodeInfo`.
+    pub fn is_in_catalog(&self) -> bool {
+        self.is_extra() || self.protocol.is_rocketmq()
     }
 
     /// Whether this listener's clients may be sent to `other`, which is on another node.

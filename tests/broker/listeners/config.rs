@@ -56,7 +56,7 @@ fn a_listener_that_cannot_work_is_refused_with_its_line_and_the_cause() {
         (changed("'out'", "'Out side'"), "1 to 32 of a-z"),
         (changed("name = 'out'\n", ""), "line 1: listeners: each listener needs a name"),
         (changed("protocol = 'kafka'\n", ""), "line 1: listeners.out.protocol: is required"),
-        (changed("'kafka'", "'rocketmq'"), "line 3: listeners.out.protocol: expected one of [\"wire\", \"kafka\"]"),
+        (changed("'kafka'", "'amqp'"), "line 3: listeners.out.protocol: expected one of [\"wire\", \"kafka\", "),
         (with("port = 1"), "line 5: listeners.out.port: unknown key"),
         (changed("[[listeners]]", "[listeners]"), "double brackets"),
         (changed("listeners", "listener"), "under [[listeners]]"),

@@ -41,6 +41,12 @@ impl Cluster {
         Self::start_with(count, |_, setup| setup)
     }
 
+    /// As [`Cluster::start`], with RocketMQ's listeners.
+    #[track_caller]
+    pub fn start_with_rocketmq(count: u32) -> Self {
+        Self::start_with(count, |_, setup| setup.with_rocketmq())
+    }
+
     /// As [`Cluster::start`], with each node's setup adjusted.
     #[track_caller]
     pub fn start_with(count: u32, adjust: impl Fn(u32, Setup) -> Setup) -> Self {

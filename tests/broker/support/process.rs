@@ -23,6 +23,12 @@ pub(super) const LISTENERS: [(&str, &str); 4] = [
     ("metrics", "observability.metrics_listen"),
 ];
 
+/// Those that are off until [`Setup::with_rocketmq`].
+pub(super) const ROCKETMQ_LISTENERS: [(&str, &str); 2] = [
+    ("rocketmq", "broker.rocketmq_listen"),
+    ("rocketmq-grpc", "broker.rocketmq_grpc_listen"),
+];
+
 /// The one that cargo built, unless `MILLRACE_BINARY` names another.
 pub fn binary() -> PathBuf {
     std::env::var_os("MILLRACE_BINARY").map_or(env!("CARGO_BIN_EXE_millrace").into(), PathBuf::from)
@@ -248,6 +254,16 @@ impl Broker {
         self.listener("wire").unwrap()
     }
 
+    /// The address of RocketMQ's remoting protocol; see [`Setup::with_rocketmq`].
+    pub fn rocketmq_address(&self) -> SocketAddr {
+        self.listener("rocketmq").unwrap()
+    }
+
+    /// The address of RocketMQ's gRPC protocol.
+    pub fn rocketmq_grpc_address(&self) -> SocketAddr {
+        self.listener("rocketmq-grpc").unwrap()
+    }
+
     /// A negotiated connection without compression.
     #[track_caller]
     pub fn client(&self) -> Client {
@@ -285,14 +301,13 @@ impl Broker {
 
     /// This broker's setup, fixed to the ports it has now.
     pub fn setup(&self) -> Setup {
-        LISTENERS
-            .iter()
-            .fold(self.setup.clone(), |setup, (name, key)| {
-                match self.listener(name) {
-                    Some(address) => setup.set(key, address),
-                    None => setup,
-                }
-            })
+        LISTENERS.iter().chain(&ROCKETMQ_LISTENERS).fold(
+            self.setup.clone(),
+            |setup, (name, key)| match self.listener(name) {
+                Some(address) => setup.set(key, address),
+                None => setup,
+            },
+        )
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use tempfile::TempDir;
 
-use super::process::{Broker, Exit, LISTENERS, millrace};
+use super::process::{Broker, Exit, LISTENERS, ROCKETMQ_LISTENERS, millrace};
 
 /// Clones share the directory, which goes when the last of them does.
 #[derive(Clone)]
@@ -83,6 +83,12 @@ impl Setup {
         keys.fold(self, |setup, ((_, key), port)| {
             setup.set(key, format!("{host}:{port}"))
         })
+    }
+
+    /// Turns on both of RocketMQ's listeners, at free ports of the host that it has now.
+    pub fn with_rocketmq(self) -> Self {
+        let address = format!("{}:0", self.host());
+        (ROCKETMQ_LISTENERS.iter()).fold(self, |setup, (_, key)| setup.set(key, &address))
     }
 
     /// The host of `broker.listen`.

@@ -133,16 +133,16 @@ impl Routes {
     pub fn address<'a>(&'a self, node: NodeId, listener: &'a Listener) -> Option<&'a Address> {
         match listener.protocol {
             _ if node == self.own => Some(&listener.address),
-            _ if listener.is_extra() => {
+            ClientProtocol::Wire if !listener.is_extra() => Some(&self.info(node)?.wire),
+            ClientProtocol::Kafka if !listener.is_extra() => self.info(node)?.kafka.as_ref(),
+            _ => {
                 let mut theirs = self.listeners(node).iter();
                 theirs.find(|it| listener.matches(it)).map(|it| &it.address)
             }
-            ClientProtocol::Wire => Some(&self.info(node)?.wire),
-            ClientProtocol::Kafka => self.info(node)?.kafka.as_ref(),
         }
     }
 
-    /// A node's `[[listeners]]`, as it last registered them.
+    /// A node's RocketMQ listeners and `[[listeners]]`, as it last registered them.
     pub fn listeners(&self, node: NodeId) -> &[Listener] {
         self.catalog.listeners(node)
     }
