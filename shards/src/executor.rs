@@ -13,6 +13,7 @@ use millrace_broker::{Shard, StartError};
 use millrace_protocols::adapter_counters;
 use millrace_protocols::connection::{Connections, listen};
 use millrace_protocols::kafka::KafkaAdapter;
+use millrace_protocols::rocketmq::remoting::Remoting;
 use millrace_protocols::security::{Certificates, Worker, Workers};
 use millrace_protocols::wire::WireAdapter;
 use millrace_replication::cluster::ShardSetup;
@@ -204,7 +205,12 @@ impl Core {
                 listener,
                 tls,
             )),
-            ClientProtocol::RocketMq => return,
+            ClientProtocol::RocketMq => Box::pin(listen::accept::<Remoting>(
+                connections,
+                socket,
+                listener,
+                tls,
+            )),
             // Its adapter is yet to come.
             ClientProtocol::RocketMqGrpc => return,
         };

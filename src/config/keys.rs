@@ -45,6 +45,7 @@ pub(crate) const KEYS: &[Key] = keys! { |v|
     "broker.kafka_advertise" => kafka_advertise = Some(values::advertised(v)?);
     "broker.kafka_tls" => kafka_tls = Some(values::boolean(v)?);
     "broker.kafka_auto_create_topics" => options.kafka_auto_create_topics = values::boolean(v)?;
+    "broker.rocketmq_auto_create_topics" => options.rocketmq_auto_create_topics = values::boolean(v)?;
     "broker.rocketmq_listen" => rocketmq.listen = values::unless("off", v, values::address)?;
     "broker.rocketmq_advertise" => rocketmq.advertise = Some(values::advertised(v)?);
     "broker.rocketmq_tls" => rocketmq.tls = Some(values::boolean(v)?);

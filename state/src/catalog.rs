@@ -23,6 +23,7 @@ use crate::queues::{QueueGroup, QueueGroups};
 use crate::quotas::{self, ClientQuotas, QuotaEntry};
 use crate::settings::{ANY_USER, AuthPolicy, kafka, list_name};
 use crate::shared_settings::SharedSettings;
+use crate::short_ids::{ShortId, ShortIds};
 
 pub use crate::definition::{Definition, Placement, Topic};
 
@@ -190,6 +191,7 @@ pub struct Catalog {
     by_id: OrdMap<TopicId, Arc<Topic>>,
     /// Each dead-letter topic, after the name of its source.
     by_source: OrdSet<(Arc<str>, TopicId)>,
+    short_ids: ShortIds,
     recent: RecentChanges,
     settings: SharedSettings,
     topic_bytes: usize,
@@ -284,6 +286,12 @@ impl Catalog {
 
     pub fn topic_by_id(&self, id: TopicId) -> Option<&Arc<Topic>> {
         self.by_id.get(&id)
+    }
+
+    /// Its topic, and its number there.
+    pub fn partition_by_short_id(&self, id: ShortId) -> Option<(&Arc<Topic>, u32)> {
+        let (topic, number) = self.short_ids.find(id)?;
+        Some((self.by_id.get(&topic)?, number))
     }
 
     /// In the order of their names.
@@ -506,6 +514,8 @@ impl Catalog {
         if let Some(old) = self.by_id.insert(topic.id, topic.clone()) {
             self.unindex(&old);
         }
+        self.short_ids.add(&topic);
+        self.topic_bytes += ShortIds::RUN_BYTES;
         if let Some((source, _)) = &topic.dead_letters_of {
             self.by_source.insert((source.as_str().into(), topic.id));
         }
@@ -513,7 +523,8 @@ impl Catalog {
 
     fn unindex(&mut self, topic: &Topic) {
         self.settings.remove(topic);
-        self.topic_bytes -= topic.bytes();
+        self.topic_bytes -= topic.bytes() + ShortIds::RUN_BYTES;
+        self.short_ids.remove(topic);
         if let Some((source, _)) = &topic.dead_letters_of {
             self.by_source.remove(&(source.as_str().into(), topic.id));
         }

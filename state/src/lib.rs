@@ -33,6 +33,7 @@ pub mod quotas;
 pub mod reserve;
 pub mod settings;
 mod shared_settings;
+pub mod short_ids;
 pub mod streams;
 mod table;
 pub mod topics;

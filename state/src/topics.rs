@@ -14,6 +14,7 @@ use crate::catalog::{Catalog, CatalogEntry, Intended};
 use crate::definition::{Definition, Placement, Topic};
 use crate::error::Error;
 use crate::settings::{self, Given, kafka};
+use crate::short_ids::ShortId;
 
 /// The partition count of a topic that was created without one.
 pub const PARTITIONS_DEFAULT: u32 = 4;
@@ -298,7 +299,10 @@ impl Catalog {
         &self,
         lanes: impl Iterator<Item = LaneId>,
     ) -> impl Iterator<Item = Placement> {
-        let ids = (self.counters.partition_id_max.0 + 1..).map(PartitionId);
+        let is_free = |id: &u64| self.partition_by_short_id(ShortId::of(*id)).is_none();
+        let ids = (self.counters.partition_id_max.0 + 1..)
+            .filter(is_free)
+            .map(PartitionId);
         ids.zip(lanes).map(|(id, lane)| Placement { id, lane })
     }
 

@@ -54,6 +54,7 @@ mod publish;
 mod queues;
 mod quotas;
 mod recovery;
+mod rocketmq;
 mod rust_client;
 mod security;
 mod slow_clients;

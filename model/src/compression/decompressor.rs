@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, Read};
 
-use flate2::bufread::MultiGzDecoder;
+use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 
 use super::codec::{Codec, DecompressError, SLICE_BYTES, grow, invalid};
 use super::{lz4, snappy};
@@ -31,6 +31,7 @@ pub struct Decompressor<B: AsRef<[u8]>> {
 enum Engine<B: AsRef<[u8]>> {
     Plain(Source<B>),
     Gzip(Box<MultiGzDecoder<Source<B>>>),
+    Zlib(Box<ZlibDecoder<Source<B>>>),
     Snappy(B, snappy::Decoder),
     Lz4(B, lz4::Decoder),
     Zstd(Box<zstd::stream::read::Decoder<'static, Source<B>>>),
@@ -60,14 +61,24 @@ impl<B: AsRef<[u8]>> Decompressor<B> {
                 Engine::Zstd(Box::new(decoder))
             }
         };
-        Ok(Self {
+        Ok(Self::with_engine(codec, engine, bytes_max))
+    }
+
+    /// For RFC 1950, in which only RocketMQ's clients send. Its errors name gzip.
+    pub fn zlib(input: B, bytes_max: usize) -> Self {
+        let engine = Engine::Zlib(Box::new(ZlibDecoder::new(Source::new(input))));
+        Self::with_engine(Codec::Gzip, engine, bytes_max)
+    }
+
+    fn with_engine(codec: Codec, engine: Engine<B>, bytes_max: usize) -> Self {
+        Self {
             codec,
             engine,
             out: Vec::new(),
             bytes_max,
             exact: false,
             done: false,
-        })
+        }
     }
 
     /// For a frame's payload, which must expand to exactly `declared_bytes`.
@@ -102,8 +113,12 @@ impl<B: AsRef<[u8]>> Decompressor<B> {
                 Ok(decoder.step(input.as_ref(), out, slice_bytes, bytes_max)?)
             }
             Engine::Plain(source) => pull(source, out, wanted, bytes_max),
-            // A few bytes of input can have either of these build its tables anew.
+            // A few bytes of input can have any of these build its tables anew.
             Engine::Gzip(decoder) => {
+                decoder.get_mut().allowance = slice_bytes.div_ceil(32);
+                pull(decoder, out, wanted, bytes_max)
+            }
+            Engine::Zlib(decoder) => {
                 decoder.get_mut().allowance = slice_bytes.div_ceil(32);
                 pull(decoder, out, wanted, bytes_max)
             }

@@ -5,7 +5,9 @@ pub fn guess_protocol(start: &[u8; 4]) -> &'static str {
     match start {
         &millrace_wire::v2::frame::MAGIC => "Wire v2 (it has its own port, broker.listen)",
         [0x16, 3, ..] => "TLS",
-        [0, ..] => "Kafka (it has its own port, broker.kafka_listen)",
+        [0, ..] => {
+            "Kafka (it has its own port, broker.kafka_listen) or RocketMQ (broker.rocketmq_listen)"
+        }
         b"GET " | b"POST" | b"PUT " | b"HEAD" | b"PRI " => "HTTP",
         _ => "an unknown protocol",
     }

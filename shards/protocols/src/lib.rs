@@ -3,7 +3,7 @@
 //! ```text
 //! security     certificates, TLS and tokens, with threads for their slow work
 //! connection   framing, admission by memory, logins and the order of replies, for any protocol
-//! wire, kafka  the adapters
+//! wire, kafka  the adapters, with the two in `rocketmq`
 //! ```
 //!
 //! An adapter decodes, sends typed requests through its [`millrace_broker::api::Caller`], and
@@ -13,10 +13,14 @@ mod chunks;
 pub mod connection;
 mod guess;
 pub mod kafka;
+pub mod rocketmq;
 pub mod security;
 pub mod wire;
 
 /// One shard's counters of every adapter that has its own, for [`connection::Connections::start`].
 pub fn adapter_counters() -> Vec<Box<dyn connection::AdapterCounters>> {
-    vec![Box::new(kafka::Counters::default())]
+    vec![
+        Box::new(kafka::Counters::default()),
+        Box::new(rocketmq::remoting::Counters::default()),
+    ]
 }

@@ -161,6 +161,16 @@ impl Inflater {
         Ok(inflated.plain.into_owned())
     }
 
+    /// What the decompressor that `start` makes gives, if that is at most `bytes_max`.
+    pub async fn inflate_within<'a>(
+        &self,
+        start: impl Fn() -> Result<Decompressor<&'a [u8]>, DecompressError>,
+        bytes_max: usize,
+    ) -> Result<Inflated<'static>, DecompressError> {
+        let inflated = self.attempt(start, bytes_max, false).await?;
+        inflated.ok_or(DecompressError::TooLarge { bytes_max })
+    }
+
     /// `None` if the output passes `size`.
     async fn attempt<'a>(
         &self,

@@ -81,6 +81,7 @@ pub struct Options {
     /// Topics that have metrics of their own.
     pub topic_series_max: usize,
     pub kafka_auto_create_topics: bool,
+    pub rocketmq_auto_create_topics: bool,
     /// Whether denials and changes are logged while authentication is on.
     pub has_audit_log: bool,
     /// Whether writes are timed at all, for their histograms and for `slow_write`.
@@ -174,6 +175,7 @@ impl Default for Options {
             reserve_percent: 25,
             topic_series_max: 1000,
             kafka_auto_create_topics: true,
+            rocketmq_auto_create_topics: true,
             times_writes: true,
             has_audit_log: true,
             slow_write: Some(Duration::from_millis(250)),

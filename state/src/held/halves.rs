@@ -93,6 +93,17 @@ impl Halves {
             .map(|(_, at, id)| (*at, *id))
     }
 
+    /// The next group that has checks to come, or the first, with the time of its soonest.
+    pub fn group_after(&self, group: Option<Arc<str>>) -> Option<(Arc<str>, i64)> {
+        let next = match group {
+            Some(group) => {
+                (self.by_next_check).get_next(&(group, i64::MAX, (PartitionId(u64::MAX), u64::MAX)))
+            }
+            None => self.by_next_check.get_min(),
+        };
+        next.map(|(group, check_ms, _)| (group.clone(), *check_ms))
+    }
+
     /// The number for a new half message, or `None` if this one is a repeat.
     pub fn check_prepare(&self, id: HeldId) -> Result<Option<u64>, Error> {
         if self.pending.contains_key(&id) || self.decided.get(id).is_some() {

@@ -8,7 +8,8 @@ use millrace_model::acl::{AclOperation, Operations, ResourceType};
 use millrace_replication::Reservation;
 use millrace_replication::inflate::Inflater;
 use millrace_runtime::{Host, Permit};
-use millrace_state::{Error, Operation, Topic};
+use millrace_state::short_ids::ShortId;
+use millrace_state::{Error, Operation, Topic, TopicId};
 
 use super::access::{Access, Names};
 use super::handles::{Describe, Mode, TopicHandle, TopicKey};
@@ -30,6 +31,11 @@ impl Caller {
             self.0.admit(R::ACCESS, request.names())?;
         }
         request.run(&self.0).await
+    }
+
+    /// The same caller with memory of its own, for a query that runs beside the connection's others.
+    pub fn for_request(&self) -> Self {
+        Self(Rc::new(self.0.beside()))
     }
 
     /// Waits until the connection's running query may hold `bytes` more. A small one never waits.
@@ -90,6 +96,18 @@ impl Caller {
         TopicHandle::open(&self.0, key.into())
     }
 
+    /// As [`Caller::topic`], for the topic of a partition, with that partition's number. Anyone can
+    /// guess an id, so a refusal does not name the topic.
+    pub fn topic_at<M: Mode>(&self, id: ShortId) -> Result<(TopicHandle<M>, u32), Error> {
+        let catalog = self.0.router.catalog();
+        let found = catalog.partition_by_short_id(id);
+        let (topic, number) = found.map_or((TopicId(0), 0), |(topic, at)| (topic.id, at));
+        Ok((
+            self.topic(TopicKey::Uuid(self.0.router.topic_uuid(topic)))?,
+            number,
+        ))
+    }
+
     /// The nodes and the lanes' leaders as they are now, for redirects and leader epochs.
     pub fn routes(&self) -> Routes {
         self.0.router.routes()
@@ -131,6 +149,16 @@ impl Caller {
     /// Whether Kafka's Metadata creates the topics that it names, for callers who may.
     pub fn auto_creates_topics(&self) -> bool {
         self.0.router.options.kafka_auto_create_topics
+    }
+
+    /// The same for RocketMQ's clients.
+    pub fn rocketmq_creates_topics(&self) -> bool {
+        self.0.router.options.rocketmq_auto_create_topics
+    }
+
+    /// `broker.max_decompressed_size`, if it is set.
+    pub fn decompressed_bytes_max(&self) -> Option<usize> {
+        self.0.router.options.decompressed_bytes_max
     }
 
     pub fn has_authentication(&self) -> bool {

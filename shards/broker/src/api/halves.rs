@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_lite::future::or;
 use millrace_model::acl::AclOperation;
 use millrace_model::batch::Batch;
 use millrace_model::timer::HalfHandle;
@@ -254,6 +255,35 @@ impl Request for PollChecks {
         let bytes = due.iter().map(|(_, batch)| batch.len()).sum();
         let permit = scope.services().fetcher.replies.charge(bytes);
         Ok(Checks { due, permit })
+    }
+}
+
+/// Waits until one of the caller's own groups has checks for [`PollChecks`] to take. The reply is
+/// `None` once its client has gone. It costs the broker nothing meanwhile.
+pub struct WaitForChecks<'a> {
+    pub groups: &'a [ProducerGroup],
+}
+
+impl Request for WaitForChecks<'_> {
+    /// Every producer names a group, and most never send a half message.
+    const ACCESS: Access = Access::LOGIN;
+    type Reply = Option<ProducerGroup>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Option<ProducerGroup>, Error> {
+        let owner = owner(scope)?;
+        let stored = Vec::from_iter(self.groups.iter().map(|it| it.stored(owner.as_deref())));
+        let due = async {
+            let at = (scope.services().due_checks)
+                .wait(&scope.router, &stored)
+                .await;
+            Some(self.groups[at].clone())
+        };
+        let gone = async {
+            scope.hangup().await;
+            None
+        };
+        Ok(or(gone, due).await)
     }
 }
 

@@ -126,6 +126,7 @@ pub use events::{
 };
 pub use halves::{
     ListHalves, PollChecks, PrepareError, PrepareHalf, Preparing, SettleHalf, UndecidedHalf,
+    WaitForChecks,
 };
 pub use search::FindRecords;
 pub use timers::RecallTimer;

@@ -5,6 +5,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::Deref;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 
@@ -47,7 +48,7 @@ pub struct Shared {
 }
 
 /// One caller, for as long as it is connected to this shard.
-pub struct Scope {
+pub struct Connected {
     pub router: Rc<Router>,
     /// For reads and for the requests of groups and transactions.
     pub routing: Routing,
@@ -66,26 +67,45 @@ pub struct Scope {
     pub(super) reply_share: ReplyShare,
     /// The shard that owns the lane of the last request, and how many in a row went there.
     pub(super) streak: Cell<(usize, u32)>,
-    /// Of the query that is running. A connection runs one at a time.
-    pub(super) memory: Reservation,
-    /// The part of `memory` that is for the greatest cost of that query's requests.
-    pub(super) cost: Cell<usize>,
     /// The key of the connection's fetch session, between its requests.
     pub(super) fetch_session: Cell<Option<u64>>,
 }
 
-impl Drop for Scope {
+impl Drop for Connected {
     fn drop(&mut self) {
         self.take_fetch_session();
     }
 }
 
+impl Connected {
+    /// Dropping it ends it.
+    pub(super) fn take_fetch_session(&self) -> Option<Box<Session>> {
+        let sessions = &self.shared.services.fetcher.sessions;
+        sessions.take(self.fetch_session.take()?)
+    }
+}
+
+/// A caller, with the memory of one query at a time. Queries that run together each have one.
+pub struct Scope {
+    connected: Rc<Connected>,
+    /// Of the query that is running.
+    pub(super) memory: Reservation,
+    /// The part of `memory` that is for the greatest cost of that query's requests.
+    pub(super) cost: Cell<usize>,
+}
+
+impl Deref for Scope {
+    type Target = Connected;
+
+    fn deref(&self) -> &Connected {
+        &self.connected
+    }
+}
+
 impl Scope {
     pub(super) fn new(shared: Rc<Shared>, address: Option<SocketAddr>, routing: Routing) -> Self {
-        Self {
+        Self::of(Rc::new(Connected {
             router: shared.services.router.clone(),
-            memory: shared.services.router.context.work_memory.reservation(),
-            cost: Cell::new(0),
             routing,
             shared,
             address,
@@ -98,7 +118,20 @@ impl Scope {
             reply_share: ReplyShare::default(),
             streak: Cell::default(),
             fetch_session: Cell::new(None),
+        }))
+    }
+
+    fn of(connected: Rc<Connected>) -> Self {
+        Self {
+            memory: connected.router.context.work_memory.reservation(),
+            cost: Cell::new(0),
+            connected,
         }
+    }
+
+    /// The same caller, for a query that runs beside this one's.
+    pub(super) fn beside(&self) -> Self {
+        Self::of(self.connected.clone())
     }
 
     pub fn services(&self) -> &Services {
@@ -110,14 +143,6 @@ impl Scope {
         let is_contended =
             self.services().fetcher.replies.is_contended() && !self.reply_share.is_steady();
         wanted.min(self.reply_share.bytes(is_contended))
-    }
-
-    /// Dropping it ends it.
-    pub(super) fn take_fetch_session(&self) -> Option<Box<Session>> {
-        self.services()
-            .fetcher
-            .sessions
-            .take(self.fetch_session.take()?)
     }
 
     pub(super) fn keep_fetch_session(&self, session: Box<Session>) {

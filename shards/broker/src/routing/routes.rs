@@ -151,6 +151,13 @@ impl Routes {
         self.cluster_status.status(node).is_some()
     }
 
+    /// The live members that are neither drained nor leaving.
+    pub fn serving(&self) -> impl Iterator<Item = NodeId> {
+        let cluster = self.catalog.cluster();
+        let members = cluster.nodes.keys().copied();
+        members.filter(|node| cluster.is_active(*node) && self.is_live(*node))
+    }
+
     pub fn leader(&self, group: LaneId) -> Option<&NodeInfo> {
         self.info(self.cluster_status.leader(group)?)
     }

@@ -19,6 +19,7 @@ pub struct Services {
     pub transactions: Rc<Transactions>,
     // queues
     pub queues: QueueService,
+    pub due_checks: Rc<super::halves::DueGroups>,
     /// `None` except on shard 0.
     pub catalog: Option<CatalogServices>,
     /// Held here, and found through the router.
@@ -49,6 +50,7 @@ impl Services {
             transactions,
             // queues
             queues,
+            due_checks: Rc::default(),
             catalog,
             _backup_sources: backup_sources,
         }

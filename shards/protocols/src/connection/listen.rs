@@ -51,7 +51,12 @@ pub async fn accept<A: Adapter + Default>(
         match socket.accept().await {
             Ok((stream, peer)) => {
                 if rustix::net::sockopt::set_tcp_nodelay(&stream, true).is_ok() {
-                    let client = ClientInfo::new(peer, transport, listener.clone());
+                    let mut client = ClientInfo::new(peer, transport, listener.clone());
+                    if let Ok(Ok(local)) =
+                        rustix::net::getsockname(&stream).map(SocketAddr::try_from)
+                    {
+                        client.local_address = local.ip();
+                    }
                     admit(
                         &connections,
                         stream,

@@ -4,7 +4,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_lite::future::{or, pending, yield_now};
+use futures_lite::future::{or, pending, poll_fn, yield_now};
 use millrace_broker::api::Pause;
 use millrace_broker::api::limits::{DECOMPRESSED_KEY, FRAME_KEY, MEMORY_KEY};
 use millrace_runtime::{Permit, Task, pace};
@@ -249,7 +249,13 @@ impl<'a> Reader<'a> {
             }
             PendingReply::Unordered(reply) => {
                 self.pipeline.count_unordered();
-                self.session.send_queue.spawn(reply, permit);
+                let (held, session, mut reply) =
+                    (hold(&reply, small_bytes), self.session.clone(), reply);
+                let timed = poll_fn(move |cx| {
+                    let _held = &held;
+                    session.control.timed(|| reply.as_mut().poll(cx))
+                });
+                self.session.send_queue.spawn(timed, permit);
             }
         }
     }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use futures_lite::future::or;
-use millrace_runtime::{Broadcast, Permit, Signal, Task};
+use millrace_runtime::{Broadcast, Permit, Signal};
 
 use super::reply::Reply;
 use super::resources::Resources;
@@ -101,7 +101,11 @@ impl SendQueue {
 
     /// Makes a reply in a task of its own, so that a wake-up polls no other. `permit` is held
     /// meanwhile.
-    pub fn spawn(self: &Rc<Self>, reply: Task<Reply>, permit: Option<Rc<Permit>>) {
+    pub fn spawn(
+        self: &Rc<Self>,
+        reply: impl Future<Output = Reply> + 'static,
+        permit: Option<Rc<Permit>>,
+    ) {
         let queue = self.clone();
         self.resources.api.host().spawn(Box::pin(async move {
             let make = async {

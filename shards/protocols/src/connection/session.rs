@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::cell::{RefCell, RefMut};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,6 +35,7 @@ pub(super) enum Transport {
 pub(super) struct ClientInfo {
     listener: Arc<Listener>,
     peer: SocketAddr,
+    pub local_address: IpAddr,
     transport: Transport,
     login: Option<Login>,
     login_terms: LoginTerms,
@@ -49,6 +50,7 @@ impl ClientInfo {
         Self {
             listener,
             peer,
+            local_address: Ipv4Addr::LOCALHOST.into(),
             transport,
             login: None,
             login_terms: LoginTerms::default(),
@@ -64,6 +66,8 @@ impl ClientInfo {
 pub struct Session {
     pub caller: Caller,
     pub peer: SocketAddr,
+    /// The address of this host that the client reached.
+    pub local_address: IpAddr,
     /// The one that it came in by, which decides the addresses that it is told.
     pub listener: Arc<Listener>,
 
@@ -94,6 +98,7 @@ impl Session {
         Self {
             caller,
             peer: client.peer,
+            local_address: client.local_address,
             listener: client.listener,
             control,
             send_queue: SendQueue::new(resources.clone()),
@@ -149,6 +154,7 @@ impl Session {
         ClientInfo {
             listener: self.listener.clone(),
             peer: self.peer,
+            local_address: self.local_address,
             transport: self.transport,
             login: self.control.login(),
             login_terms: self.login.terms(),

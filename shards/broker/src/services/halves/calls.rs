@@ -10,6 +10,7 @@ use millrace_state::PartitionId;
 use millrace_state::held::{HalfDecision, HeldId};
 use serde::{Deserialize, Serialize};
 
+use super::due::ListDue;
 use super::owner::HalfAccess;
 use super::store::{DueCheck, HalfStore, ListedHalf, NewHalf};
 use crate::lane::{Feature, answer_confirmed, answer_copied};
@@ -25,6 +26,7 @@ pub fn calls() -> Vec<Handler> {
         Handler::of::<SettleOwn>(),
         Handler::of::<TakeChecks>(),
         Handler::of::<List>(),
+        Handler::of::<ListDue>(),
     ]
 }
 

@@ -27,7 +27,7 @@ impl ProducerGroup {
         (name.len() <= GROUP_BYTES_MAX && !name.contains(OWNER_MARK)).then(|| Self(name.into()))
     }
 
-    pub(crate) fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         &self.0
     }
 

@@ -1,0 +1,12 @@
+//! RocketMQ's two protocols. The files of this folder are what they share: how RocketMQ's names,
+//! messages and errors map onto Millrace's.
+
+mod delivery;
+mod inflate;
+pub mod message;
+pub mod names;
+pub mod position;
+pub mod refusal;
+pub mod remoting;
+pub mod send;
+pub mod topics;

@@ -1,0 +1,101 @@
+//! Remoting on a connection: frames in, and each handed to its handler.
+
+use std::rc::Rc;
+
+use millrace_broker::api::{Routing, steps};
+use millrace_runtime::Permit;
+use millrace_wire::rocketmq::{self, Command, code};
+
+use super::call::{Call, ReplyTo, frame};
+use super::counters::Counters;
+use super::requests::{self, REQUESTS, SEND, SEND_BATCH, SEND_SHORT};
+use super::sends;
+use crate::connection::{Adapter, Frame, FrameRejection, PendingReply, Reply, Session, Violation};
+use crate::guess::guess_protocol;
+use crate::rocketmq::refusal::Refusal;
+
+#[derive(Default)]
+pub struct Remoting {
+    has_served: bool,
+}
+
+impl Adapter for Remoting {
+    const ROUTING: Routing = Routing::Forward;
+
+    fn measure(&self, unread: &[u8]) -> Result<Option<Frame>, Violation> {
+        let explain = |error| match unread.first_chunk().filter(|_| !self.has_served) {
+            Some(start) => Violation(format!(
+                "the client may speak {}, not RocketMQ's remoting: {error}",
+                guess_protocol(start)
+            )),
+            None => Violation::from(error),
+        };
+        let bytes = rocketmq::measure(unread).map_err(explain)?;
+        Ok(bytes.map(|bytes| Frame {
+            bytes,
+            expanded_bytes: 0,
+        }))
+    }
+
+    fn is_handshake_done(&self) -> bool {
+        true
+    }
+
+    fn refuse(&self, unread: &[u8], why: FrameRejection) -> Result<Reply, Violation> {
+        let (request, _) = Command::decode_header(unread)?;
+        if request.is_oneway() || request.is_reply() {
+            return Ok(Reply::default());
+        }
+        let reply = match why {
+            FrameRejection::TooLarge(key, bytes_max) => Command::reply(code::BAD_MESSAGE)
+                .with_remark(format!("the request is over {bytes_max} bytes; see {key}")),
+            FrameRejection::Anonymous => Command::reply(code::NO_PERMISSION)
+                .with_remark("this broker has users; give an access key and its secret"),
+        };
+        Ok(frame(reply, request.opaque))
+    }
+
+    async fn serve(
+        &mut self,
+        session: &Rc<Session>,
+        frame: &[u8],
+        permit: &Rc<Permit>,
+    ) -> Result<PendingReply, Violation> {
+        let (request, body) = Command::decode_header(frame)?;
+        self.has_served = true;
+        // Nothing waits for what clients answer to the server's own requests.
+        if request.is_reply() {
+            return Ok(PendingReply::Write(Reply::default().ready()));
+        }
+        tracing::debug!(peer = %session.peer, code = request.code, id = request.opaque, "request");
+        let known = REQUESTS.iter().position(|(code, _)| *code == request.code);
+        let to = ReplyTo {
+            session: session.clone(),
+            opaque: request.opaque,
+            is_oneway: request.is_oneway(),
+            counter: known.unwrap_or(REQUESTS.len()),
+        };
+        session.counters().of::<Counters>().requests[to.counter].add(1);
+        let started = async {
+            if known.is_none() {
+                let remark = format!("request type {} is not supported", request.code);
+                return Err(Refusal::new(code::UNKNOWN_REQUEST, remark));
+            }
+            admit(session).await?;
+            if matches!(request.code, SEND | SEND_SHORT | SEND_BATCH) {
+                return sends::serve(&to, &request, body, permit).await;
+            }
+            let mut own = Vec::new();
+            steps().extend(&mut own, body).await;
+            let call = Call::new(to.clone(), request.with_body(own));
+            Ok(PendingReply::Unordered(requests::start(call)))
+        };
+        let refuse = |refusal| PendingReply::Write(to.reply(Err(refusal)).ready());
+        Ok(started.await.unwrap_or_else(refuse))
+    }
+}
+
+/// What every request must pass before its fields are read.
+async fn admit(session: &Session) -> Result<(), Refusal> {
+    Ok(session.caller.wait_for_rights().await?)
+}

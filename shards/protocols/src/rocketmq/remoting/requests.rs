@@ -1,0 +1,50 @@
+//! The requests that are served, and the handler of each.
+
+use millrace_runtime::Task;
+
+use super::call::Call;
+use crate::connection::Reply;
+
+pub(super) const SEND: i32 = 10;
+/// Its fields have letters for names.
+pub(super) const SEND_SHORT: i32 = 310;
+pub(super) const SEND_BATCH: i32 = 320;
+
+macro_rules! requests {
+    ($($code:literal $name:literal => $module:ident::$handler:ident,)*) => {
+        /// The code of each request, and its name in metrics.
+        pub const REQUESTS: &[(i32, &str)] = &[
+            (SEND_SHORT, "send_short"),
+            (SEND, "send"),
+            (SEND_BATCH, "send_batch"),
+            $(($code, $name),)*
+        ];
+
+        /// The work of a request that is no send.
+        pub(super) fn start(call: Call) -> Task<Reply> {
+            match call.request.code {
+                $($code => Box::pin(async move { call.finish(super::$module::$handler(&call).await) }),)*
+                _ => unreachable!("the adapter serves sends, and refuses unknown requests"),
+            }
+        }
+    };
+}
+
+requests! {
+    // The name server.
+    105 "get_route" => routes::route,
+    106 "get_cluster" => routes::cluster,
+    206 "list_topics" => routes::topics,
+
+    // Producers.
+    37 "end_transaction" => halves::end,
+    370 "recall" => sends::recall,
+
+    // Clients and their groups.
+
+    // Pulls.
+
+    // POP.
+
+    // mqadmin.
+}

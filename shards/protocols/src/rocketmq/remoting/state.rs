@@ -1,0 +1,13 @@
+//! What a remoting connection remembers between its requests.
+
+use async_channel::Sender;
+use millrace_broker::api::ProducerGroup;
+
+/// Reached through `Session::state`.
+#[derive(Default)]
+pub(super) struct State {
+    /// The groups whose half messages its client can decide.
+    pub producer_groups: Vec<ProducerGroup>,
+    /// Tells the task that sends their checks that the groups have changed.
+    pub producer_groups_changed: Option<Sender<()>>,
+}

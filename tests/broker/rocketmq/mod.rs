@@ -1,0 +1,4 @@
+//! RocketMQ's two protocols, spoken by small clients of our own.
+
+pub mod client;
+mod sends;
