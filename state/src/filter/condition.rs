@@ -3,10 +3,50 @@
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
 
-use super::number::Number;
+use millrace_model::steps::{STEP_BYTES, Steps};
 
-/// A record's value for each header that the condition names.
-type Values<'a> = [Option<&'a [u8]>];
+use super::number::Number;
+use super::{COMPARISONS_MAX, NAMES_MAX};
+
+/// What a condition needs of one record.
+#[derive(Default)]
+pub(super) struct Values<'a> {
+    /// For each header that the condition names.
+    pub headers: [Option<&'a [u8]>; NAMES_MAX],
+    /// A bit for each of [`Whole::searches`] that found its text.
+    pub found: u128,
+}
+
+const _: () = assert!(COMPARISONS_MAX <= u128::BITS as usize);
+
+/// A whole condition, which refers to its headers and its searches by position.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Whole {
+    pub condition: Condition,
+    pub names: Vec<String>,
+    pub searches: Vec<Search>,
+}
+
+/// One `CONTAINS`. It is done beforehand, since it reads all of a header, which may be long.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Search {
+    pub header: usize,
+    pub text: Vec<u8>,
+}
+
+impl Search {
+    pub async fn finds(&self, values: &Values<'_>, steps: &mut Steps) -> bool {
+        let value = values.headers[self.header].unwrap_or_default();
+        for start in (0..value.len()).step_by(STEP_BYTES) {
+            let part = &value[start..value.len().min(start + STEP_BYTES + self.text.len())];
+            if memchr::memmem::find(part, &self.text).is_some() {
+                return true;
+            }
+            steps.count(part.len()).await;
+        }
+        false
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Operand {
@@ -27,6 +67,12 @@ pub(super) enum Condition {
     Less(Operand, Operand),
     IsNull(Operand),
     In(Operand, BTreeSet<Vec<u8>>),
+    StartsWith(usize, Vec<u8>),
+    EndsWith(usize, Vec<u8>),
+    Contains {
+        header: usize,
+        search: usize,
+    },
     /// An operand alone, which is true only as a boolean.
     Holds(Operand),
 }
@@ -34,7 +80,7 @@ pub(super) enum Condition {
 impl Operand {
     fn text<'a>(&'a self, values: &Values<'a>) -> Option<&'a [u8]> {
         match self {
-            Self::Header(at) => values[*at],
+            Self::Header(at) => values.headers[*at],
             Self::Text(text) => Some(text),
             _ => None,
         }
@@ -42,7 +88,7 @@ impl Operand {
 
     fn number(&self, values: &Values<'_>) -> Option<Number> {
         match self {
-            Self::Header(at) => Number::parse(values[*at]?),
+            Self::Header(at) => Number::parse(values.headers[*at]?),
             Self::Number(number) => Some(*number),
             _ => None,
         }
@@ -53,7 +99,7 @@ impl Operand {
             Self::Header(at) => [("true", true), ("false", false)]
                 .into_iter()
                 .find(|(word, _)| {
-                    values[at].is_some_and(|v| v.eq_ignore_ascii_case(word.as_bytes()))
+                    values.headers[at].is_some_and(|v| v.eq_ignore_ascii_case(word.as_bytes()))
                 })
                 .map(|(_, value)| value),
             Self::Boolean(value) => Some(value),
@@ -78,9 +124,14 @@ impl Condition {
             Self::Not(inner) => inner.truth(values).map(|truth| !truth),
             Self::Equal(one, other) => equal(one, other, values),
             Self::Less(one, other) => order(one, other, values).map(Ordering::is_lt),
-            Self::IsNull(Operand::Header(at)) => Some(values[*at].is_none()),
+            Self::IsNull(Operand::Header(at)) => Some(values.headers[*at].is_none()),
             Self::IsNull(literal) => Some(*literal == Operand::Null),
             Self::In(operand, choices) => Some(choices.contains(operand.text(values)?)),
+            Self::StartsWith(at, text) => Some(values.headers[*at]?.starts_with(text)),
+            Self::EndsWith(at, text) => Some(values.headers[*at]?.ends_with(text)),
+            Self::Contains { header, search } => {
+                values.headers[*header].map(|_| values.found >> search & 1 == 1)
+            }
             Self::Holds(operand) => operand.boolean(values),
         }
     }

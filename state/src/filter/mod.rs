@@ -1,7 +1,7 @@
 //! Filters: which records a reader wants, by tag and by an SQL92 condition on their headers.
 //!
 //! The limits here bound both the parser's stack and the work for one record, which is one pass
-//! over its headers and one test for each comparison.
+//! over its headers and one test for each comparison. A search within a header is done in steps.
 
 mod condition;
 mod number;
@@ -13,11 +13,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use millrace_model::batch::{Header, Headers, TAG_HEADER};
-use millrace_model::steps::Steps;
+use millrace_model::steps::{Steps, at_once};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use condition::Condition;
+use condition::{Values, Whole};
 
 pub use parse::{COMPARISONS_MAX, DEPTH_MAX, NAMES_MAX};
 
@@ -42,8 +42,8 @@ struct Text {
 struct Compiled {
     text: Text,
     tags: Option<BTreeSet<Vec<u8>>>,
-    /// With the names of the headers that it refers to by position.
-    condition: Option<(Condition, Vec<String>)>,
+    condition: Option<Whole>,
+    protocol: u16,
 }
 
 impl PartialEq for Compiled {
@@ -66,9 +66,13 @@ impl Filter {
         if tags.is_none() && sql.is_none() {
             return Ok(Self::default());
         }
+        let parsed_tags = tags.map(parse_tags).transpose()?;
+        let parsed = sql.map(parse::condition).transpose().map_err(invalid)?;
+        let (condition, is_old) = parsed.unzip();
         Ok(Self(Some(Arc::new(Compiled {
-            tags: tags.map(parse_tags).transpose()?,
-            condition: sql.map(parse::condition).transpose().map_err(invalid)?,
+            tags: parsed_tags,
+            condition,
+            protocol: if is_old == Some(false) { 3 } else { 1 },
             text: Text {
                 tags: tags.map(str::to_owned),
                 sql: sql.map(str::to_owned),
@@ -81,6 +85,11 @@ impl Filter {
         self.0.is_none()
     }
 
+    /// What every node must speak before it is stored or sent to one, since each parses it again.
+    pub fn protocol(&self) -> u16 {
+        self.0.as_ref().map_or(1, |own| own.protocol)
+    }
+
     /// The tags as they were given.
     pub fn tags(&self) -> Option<&str> {
         self.0.as_ref()?.text.tags.as_deref()
@@ -91,37 +100,61 @@ impl Filter {
         self.0.as_ref()?.text.sql.as_deref()
     }
 
-    /// As [`Filter::matches`], for a record that may have millions of headers.
+    /// As [`Filter::matches`], for a record that may have millions of headers, or long ones.
     pub async fn matches_in_steps(&self, headers: Headers<'_>, steps: &mut Steps) -> bool {
-        let condition = self.0.as_ref().and_then(|own| own.condition.as_ref());
-        let names = condition.map_or(&[][..], |own| &own.1);
+        let Some(compiled) = &self.0 else {
+            steps.count(0).await;
+            return true;
+        };
+        let names = compiled.names();
         let is_wanted = |name: &[u8]| {
             name == TAG_HEADER.as_bytes() || names.iter().any(|own| own.as_bytes() == name)
         };
         // A condition can be long.
+        let condition = compiled.condition.as_ref();
         steps.count(condition.map_or(0, |_| 4096)).await;
-        self.is_all() || self.matches(headers.narrow(is_wanted, steps).await)
+        let values = compiled.pick(headers.narrow(is_wanted, steps).await);
+        compiled.holds(values, steps).await
     }
 
     /// Whether a record with these headers passes. Of a repeated header, the last counts.
     pub fn matches<'a>(&self, headers: impl Iterator<Item = Header<'a>>) -> bool {
-        let Some(compiled) = &self.0 else {
-            return true;
-        };
-        let names = compiled.condition.as_ref().map_or(&[][..], |own| &own.1);
-        let (mut tag, mut values) = (None, [None; NAMES_MAX]);
+        (self.0.as_ref())
+            .is_none_or(|own| at_once(async |steps| own.holds(own.pick(headers), steps).await))
+    }
+}
+
+impl Compiled {
+    fn names(&self) -> &[String] {
+        self.condition.as_ref().map_or(&[], |own| &own.names)
+    }
+
+    /// What the condition needs of a record, unless its tag rules it out.
+    fn pick<'a>(&self, headers: impl Iterator<Item = Header<'a>>) -> Option<Values<'a>> {
+        let (mut tag, mut values) = (None, Values::default());
         for (name, value) in headers {
             if name == TAG_HEADER.as_bytes() {
                 tag = value;
             }
-            if let Some(at) = names.iter().position(|own| own.as_bytes() == name) {
-                values[at] = value;
+            if let Some(at) = self.names().iter().position(|own| own.as_bytes() == name) {
+                values.headers[at] = value;
             }
         }
         let has_tag = |tags: &BTreeSet<Vec<u8>>| tag.is_some_and(|tag| tags.contains(tag));
-        compiled.tags.as_ref().is_none_or(has_tag)
-            && (compiled.condition.as_ref())
-                .is_none_or(|(condition, _)| condition.truth(&values) == Some(true))
+        self.tags.as_ref().is_none_or(has_tag).then_some(values)
+    }
+
+    async fn holds(&self, values: Option<Values<'_>>, steps: &mut Steps) -> bool {
+        let Some(mut values) = values else {
+            return false;
+        };
+        let Some(whole) = &self.condition else {
+            return true;
+        };
+        for (at, search) in whole.searches.iter().enumerate() {
+            values.found |= u128::from(search.finds(&values, steps).await) << at;
+        }
+        whole.condition.truth(&values) == Some(true)
     }
 }
 

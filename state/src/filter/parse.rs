@@ -6,13 +6,13 @@ use std::collections::BTreeSet;
 use millrace_model::batch::TAG_HEADER;
 use winnow::ascii::{digit1, multispace0};
 use winnow::combinator::{
-    alt, cut_err, delimited, eof, opt, preceded, repeat, separated, terminated,
+    alt, cut_err, delimited, eof, fail, opt, preceded, repeat, separated, terminated,
 };
 use winnow::error::{ContextError, ErrMode};
 use winnow::prelude::*;
 use winnow::token::{none_of, one_of, take_while};
 
-use super::condition::{Condition, Operand};
+use super::condition::{Condition, Operand, Search, Whole};
 use super::number::Number;
 
 /// For parentheses and `NOT` within each other.
@@ -28,8 +28,8 @@ const KEYWORDS: [&str; 6] = ["AND", "OR", "NOT", "IS", "IN", "BETWEEN"];
 type Failure = ErrMode<ContextError<&'static str>>;
 type Parsed<T> = Result<T, Failure>;
 
-/// The condition and the headers that it names, or why `sql` is not one.
-pub(super) fn condition(sql: &str) -> Result<(Condition, Vec<String>), String> {
+/// The condition and whether release 0.1.0 could parse it, or why `sql` is not one.
+pub(super) fn condition(sql: &str) -> Result<(Whole, bool), String> {
     let grammar = Grammar::default();
     let mut rest = sql.trim_start();
     let parsed = grammar.any(&mut rest, 0).and_then(|condition| {
@@ -37,7 +37,14 @@ pub(super) fn condition(sql: &str) -> Result<(Condition, Vec<String>), String> {
         Ok(condition)
     });
     let problem = match parsed {
-        Ok(condition) => return Ok((condition, grammar.names.take())),
+        Ok(condition) => {
+            let whole = Whole {
+                condition,
+                names: grammar.names.take(),
+                searches: grammar.searches.take(),
+            };
+            return Ok((whole, !grammar.has_new_syntax.get()));
+        }
         Err(ErrMode::Cut(error) | ErrMode::Backtrack(error)) => error.context().next().copied(),
         Err(ErrMode::Incomplete(_)) => None,
     };
@@ -48,7 +55,9 @@ pub(super) fn condition(sql: &str) -> Result<(Condition, Vec<String>), String> {
 #[derive(Default)]
 struct Grammar {
     names: RefCell<Vec<String>>,
+    searches: RefCell<Vec<Search>>,
     comparisons: Cell<usize>,
+    has_new_syntax: Cell<bool>,
 }
 
 impl Grammar {
@@ -104,12 +113,34 @@ impl Grammar {
             expect(keyword("AND"), "expected AND").parse_next(input)?;
             let above = less(self.operand(input)?, left, input)?;
             Condition::Any(vec![below, above]).negated_if(true)
+        } else if has(keyword("STARTSWITH"), input)? {
+            let (header, text) = self.header_and_text(left, input)?;
+            Condition::StartsWith(header, text)
+        } else if has(keyword("ENDSWITH"), input)? {
+            let (header, text) = self.header_and_text(left, input)?;
+            Condition::EndsWith(header, text)
+        } else if has(keyword("CONTAINS"), input)? {
+            let (header, text) = self.header_and_text(left, input)?;
+            let search = self.searches.borrow().len();
+            self.searches.borrow_mut().push(Search { header, text });
+            Condition::Contains { header, search }
         } else {
             let stands_alone = matches!(left, Operand::Header(_) | Operand::Boolean(_));
             require(stands_alone && !is_negated, "expected a comparison", input)?;
             Condition::Holds(left)
         };
         Ok(condition.negated_if(is_negated))
+    }
+
+    /// The two sides of a test for a part of a string.
+    fn header_and_text(&self, left: Operand, input: &mut &str) -> Parsed<(usize, Vec<u8>)> {
+        self.has_new_syntax.set(true);
+        let Operand::Header(header) = left else {
+            return expect(fail, "only a header can be searched").parse_next(input);
+        };
+        let text = expect(quoted('\''), "expected a string").parse_next(input)?;
+        require(!text.is_empty(), "the string to look for is empty", input)?;
+        Ok((header, text.into_bytes()))
     }
 
     fn operand(&self, input: &mut &str) -> Parsed<Operand> {
@@ -126,7 +157,10 @@ impl Grammar {
         let bare = word.verify_map(|word: &str| match word {
             "TAGS" => Some(TAG_HEADER.to_owned()),
             _ if KEYWORDS.iter().any(|own| own.eq_ignore_ascii_case(word)) => None,
-            _ => Some(word.to_owned()),
+            _ => {
+                self.has_new_syntax.update(|has| has || word.contains('$'));
+                Some(word.to_owned())
+            }
         });
         let name = alt((quoted('"'), bare));
         let name = expect(name, "expected a header or a value").parse_next(input)?;
@@ -186,9 +220,9 @@ fn quoted<'i>(quote: char) -> impl Parser<&'i str, String, Failure> {
 }
 
 fn word<'i>(input: &mut &'i str) -> Parsed<&'i str> {
-    let first = one_of(|letter: char| letter.is_alphabetic() || letter == '_');
+    let first = one_of(|letter: char| letter.is_alphabetic() || matches!(letter, '_' | '$'));
     let rest = take_while(0.., |letter: char| {
-        letter.is_alphanumeric() || letter == '_' || letter == '.'
+        letter.is_alphanumeric() || matches!(letter, '_' | '$' | '.')
     });
     terminated((first, rest).take(), spaces).parse_next(input)
 }
@@ -220,6 +254,6 @@ fn expect<'i, T>(
 fn require(is_met: bool, problem: &'static str, input: &mut &str) -> Parsed<()> {
     match is_met {
         true => Ok(()),
-        false => expect(winnow::combinator::fail, problem).parse_next(input),
+        false => expect(fail, problem).parse_next(input),
     }
 }

@@ -63,6 +63,38 @@ fn only_a_true_condition_passes() {
 }
 
 #[test]
+fn parts_of_strings_are_found_and_an_absent_header_is_unknown() {
+    let headers = "millrace-tag=paid-eu s=it's $a=1 b$=2 contains=x";
+    let truths = "s CONTAINS 't''s'; s startswith 'it'; TAGS ENDSWITH '-eu'; s NOT CONTAINS 'T'; \
+        s NOT STARTSWITH 't'; s NOT ENDSWITH 'it'; $a = 1 AND b$ = 2; contains CONTAINS 'x'; \
+        s CONTAINS 'x' OR TAGS CONTAINS 'id' AND NOT s CONTAINS 'id'";
+    for text in truths.split(';') {
+        assert!(passes(&sql(text), headers), "{text}");
+        assert!(!passes(&sql(&format!("NOT ({text})")), headers), "{text}");
+        assert_eq!(sql(text).protocol(), 3, "{text}");
+    }
+    for test in ["CONTAINS", "STARTSWITH", "ENDSWITH"] {
+        for not in ["", "NOT"] {
+            assert!(!passes(&sql(&format!("absent {not} {test} 'a'")), headers));
+        }
+    }
+    for text in ["contains = '$'", "\"$a\" = 1", "endswith"] {
+        assert_eq!(sql(text).protocol(), 1, "{text}");
+    }
+}
+
+#[test]
+fn a_search_finds_text_that_lies_across_two_steps() {
+    use millrace_model::steps::STEP_BYTES;
+    let filter = sql("s CONTAINS 'needle'");
+    for before in STEP_BYTES - 7..=STEP_BYTES + 1 {
+        let start = format!("s={}needl", "n".repeat(before));
+        assert!(passes(&filter, &format!("{start}e")), "{before}");
+        assert!(!passes(&filter, &start), "{before}");
+    }
+}
+
+#[test]
 fn a_bad_or_oversized_filter_says_what_is_wrong() {
     let chain = |term: &dyn Fn(usize) -> String, count: usize| {
         Vec::from_iter((0..count).map(term)).join(" OR ")
@@ -78,6 +110,9 @@ fn a_bad_or_oversized_filter_says_what_is_wrong() {
         ("a = 'b", "a quote is not closed"),
         ("(a", "expected AND, OR or )"),
         ("a = 1.2.3", "a number is malformed"),
+        ("a CONTAINS b", "expected a string"),
+        ("a NOT ENDSWITH ''", "is empty"),
+        ("'a' STARTSWITH 'a'", "only a header"),
         ("7", "expected a comparison"),
         (&nested(DEPTH_MAX + 1), "nests too deeply"),
         (&"(".repeat(TEXT_BYTES_MAX), "nests too deeply"),

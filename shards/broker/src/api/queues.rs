@@ -65,6 +65,7 @@ impl Request for Pop<'_> {
         check_range("invisible_ms", options.invisible_ms, Self::INVISIBLE_MS)?;
         check_range("wait_ms", wait_ms, Self::WAIT_MS)?;
         check_range("worker_bytes", worker_bytes, 0..=Self::WORKER_BYTES_MAX)?;
+        scope.check_filter(Some(&options.filter))?;
 
         let (user, group) = (queue_user(scope), &options.group);
         let is_limited = user.as_ref().is_some_and(|it| it.owns_topics);
@@ -297,6 +298,7 @@ impl Request for ConfigureQueue<'_> {
             filter,
             mut settings,
         } = self;
+        scope.check_filter(filter.as_ref())?;
         match scope.rights().is_administrator() {
             true => scope.authorize_by_policy(topic, Operation::Read)?,
             false => scope.authorize(topic, Operation::Read)?,

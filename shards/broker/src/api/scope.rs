@@ -12,6 +12,7 @@ use std::rc::Rc;
 use futures_lite::future::or;
 use millrace_replication::Reservation;
 use millrace_runtime::{Broadcast, Counter, pace_nth};
+use millrace_state::filter::Filter;
 use millrace_state::{Error, LaneId, Operation, Topic};
 
 use super::access::{Access, Names};
@@ -143,6 +144,14 @@ impl Scope {
         let is_contended =
             self.services().fetcher.replies.is_contended() && !self.reply_share.is_steady();
         wanted.min(self.reply_share.bytes(is_contended))
+    }
+
+    /// Refuses a filter that some node could not parse, for a request that stores or forwards it.
+    pub(super) fn check_filter(&self, filter: Option<&Filter>) -> Result<(), Error> {
+        match filter.map(Filter::protocol) {
+            Some(needed @ 2..) => self.router.catalog().cluster().check_protocol(needed),
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn keep_fetch_session(&self, session: Box<Session>) {

@@ -129,6 +129,7 @@ impl Request for SetGroupFilter<'_> {
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let Self { group, filter } = self;
+        scope.check_filter(Some(&filter))?;
         let call = service::SetFilter {
             group: group.to_owned(),
             filter: filter.clone(),

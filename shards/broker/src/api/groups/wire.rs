@@ -94,6 +94,7 @@ impl Request for JoinGroup<'_> {
             claim,
             filter,
         } = self;
+        scope.check_filter(filter.as_ref())?;
         let member = member_call(scope, group, claim)?;
         let call = service::JoinGroup { member, filter };
         send_as_reader(scope, group, claim.topic.as_deref(), call).await
