@@ -35,6 +35,7 @@ pub fn handlers() -> BTreeMap<Op, Handler> {
         ],
         services::backup::calls(),
         services::catalog::calls(),
+        services::clients::calls(),
         services::events::calls(),
         services::groups::calls(),
         services::queues::calls(),

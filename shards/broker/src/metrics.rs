@@ -21,6 +21,8 @@ pub fn sample(api: &Api) -> Vec<Metric> {
     );
     let sessions = api.0.services.fetcher.sessions.metrics();
     all.extend(sessions.map(|metric| metric.label("shard", router.index)));
+    let clients = api.0.services.clients.metrics();
+    all.extend(clients.map(|metric| metric.label("shard", router.index)));
     let throttles = api.0.counters.throttles.metrics();
     all.extend(throttles.map(|metric| metric.label("shard", router.index)));
     all.extend(router.context.limits.samples(router.index));

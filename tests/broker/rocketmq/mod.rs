@@ -1,4 +1,6 @@
 //! RocketMQ's two protocols, spoken by small clients of our own.
 
 pub mod client;
+pub mod members;
+mod replies;
 mod sends;

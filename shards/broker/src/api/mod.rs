@@ -90,6 +90,18 @@ pub use crate::services::groups::{
     Claim, GroupSummary, GroupView, MemberView, Membership, Position,
 };
 
+// Clients that are known by their connections.
+mod clients;
+
+pub use clients::{
+    AwaitReply, ConnectedClient, DescribeClients, JoinAsClient, ListClientIds, SendReply,
+};
+
+pub use crate::services::clients::{
+    ClientSink, ConsumerInfo, GroupClient, GroupClients, RequestKey, Subscription,
+    SubscriptionInfo, Undelivered,
+};
+
 // Transactions.
 mod transactions;
 mod transactions_admin;

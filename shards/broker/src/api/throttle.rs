@@ -184,6 +184,21 @@ impl Scope {
         Ok(())
     }
 
+    /// The same for bytes that go to no topic.
+    pub(super) fn charge_own_write(&self, bytes: usize) -> Result<(), Error> {
+        let Some(quota) = self.own_quota(QuotaKey::ProducerByteRate) else {
+            return Ok(());
+        };
+        let (meters, now) = (&self.shared.meters, self.router.host.now());
+        if meters.free_at(&quota) > now + DEBT_MAX {
+            self.throttle.extend(now + REFUSAL_PAUSE, quota.key);
+            return Err(Error::OverQuota);
+        }
+        let free_at = meters.charge(&self.router.context, quota, bytes as u64);
+        self.throttle.extend(free_at, QuotaKey::ProducerByteRate);
+        Ok(())
+    }
+
     /// Runs one poll of the caller's connection, and charges it for the time if it has such a quota.
     #[inline]
     pub(super) fn timed<T>(&self, poll: impl FnOnce() -> T) -> T {

@@ -227,6 +227,16 @@ impl Router {
         })
     }
 
+    /// Has `node` serve `call`, whether or not it leads `lane`, which only picks the link to it.
+    pub fn ask_node<C: Call>(&self, node: NodeId, lane: LaneId, call: C) -> Answer<C::Reply> {
+        let is_own = node == self.context.node;
+        let shard = if is_own { self.index } else { self.owner(lane) };
+        self.on_shard(shard, move |router, responder| match is_own {
+            true => call.serve(router, lane, responder),
+            false => router.forward(node, lane, &call, responder),
+        })
+    }
+
     /// Whether every node's release serves this call.
     pub fn can_forward<C: Call>(&self) -> bool {
         C::OP.protocol() <= self.context.protocol.get().max(PROTOCOL_MIN)

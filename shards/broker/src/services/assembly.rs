@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use super::backup::Sources;
 use super::catalog::CatalogServices;
+use super::clients::Clients;
 use super::queues::QueueService;
 use super::records::{Appender, Fetcher, Validator};
 use super::transactions::Transactions;
@@ -16,6 +17,7 @@ pub struct Services {
     pub validator: Validator,
     pub fetcher: Rc<Fetcher>,
     // groups
+    pub clients: Rc<Clients>,
     pub transactions: Rc<Transactions>,
     // queues
     pub queues: QueueService,
@@ -47,6 +49,7 @@ impl Services {
             validator: Validator::new(router.context.clone()),
             fetcher,
             // groups
+            clients: Clients::new(&router.context),
             transactions,
             // queues
             queues,

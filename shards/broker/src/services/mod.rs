@@ -4,6 +4,7 @@
 mod assembly;
 pub mod backup;
 pub mod catalog;
+pub mod clients;
 pub mod events;
 pub mod groups;
 pub mod halves;

@@ -35,6 +35,16 @@ pub struct Pusher(Rc<SendQueue>);
 impl Pusher {
     /// Queues one whole frame. Pushed frames leave in their order, and never inside another frame.
     pub fn push(&self, frame: Vec<u8>) -> Result<(), PushError> {
+        self.check_room()?;
+        let queue = &self.0;
+        queue.pushed_frames.update(|count| count + 1);
+        queue.pushed_bytes.update(|bytes| bytes + frame.len());
+        queue.add(frame.into(), FrameKind::Push);
+        Ok(())
+    }
+
+    /// Fails if [`Pusher::push`] would now.
+    pub fn check_room(&self) -> Result<(), PushError> {
         let queue = &self.0;
         if queue.refuses_pushes.get() {
             return Err(PushError::Closed);
@@ -43,9 +53,6 @@ impl Pusher {
         if frames.get() >= PUSHED_FRAMES_MAX || bytes.get() >= PUSHED_BYTES_MAX {
             return Err(PushError::Full);
         }
-        frames.set(frames.get() + 1);
-        bytes.set(bytes.get() + frame.len());
-        queue.add(frame.into(), FrameKind::Push);
         Ok(())
     }
 }

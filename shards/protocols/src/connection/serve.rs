@@ -58,7 +58,10 @@ pub(super) async fn serve<A: Adapter>(
         let mut both = pin!(or(timeouts.expired.wait(), or(read, write)));
         poll_fn(|cx| session.control.timed(|| both.as_mut().poll(cx))).await;
     }
+    // The reader has not done it if the writer, or a timeout, ended the connection.
+    session.hang_up();
     session.send_queue.close();
+    session.client.take();
 
     if moving.is_none() && !timeouts.expired.is_raised() && !input.has_ended() {
         let discard = async {

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_broker::api::{Caller, CallerControl, Login, MovedSession, Routing};
+use millrace_broker::api::{Caller, CallerControl, ConnectedClient, Login, MovedSession, Routing};
 use millrace_state::cluster::Listener;
 
 use super::buffers::{Buffers, Held};
@@ -70,6 +70,8 @@ pub struct Session {
     pub local_address: IpAddr,
     /// The one that it came in by, which decides the addresses that it is told.
     pub listener: Arc<Listener>,
+    /// Its entry in the node's table of clients, if its protocol has made one.
+    pub(crate) client: RefCell<Option<Rc<ConnectedClient>>>,
 
     pub(super) control: CallerControl,
     pub(super) queued_frames: QueuedFrames,
@@ -100,6 +102,7 @@ impl Session {
             peer: client.peer,
             local_address: client.local_address,
             listener: client.listener,
+            client: RefCell::default(),
             control,
             send_queue: SendQueue::new(resources.clone()),
             buffers: Buffers::new(resources.buffers.clone()),

@@ -2,6 +2,7 @@
 //! messages and errors map onto Millrace's.
 
 mod delivery;
+pub mod filters;
 mod inflate;
 pub mod message;
 pub mod names;

@@ -1,6 +1,7 @@
 //! The commands that list, inspect, reset and delete groups, of every protocol.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use millrace_broker::api::{
     DeleteGroup, DescribeGroup, GetGroupStatus, GroupAdminError, GroupDetails, GroupStatus,
@@ -126,6 +127,7 @@ async fn described(call: &Call, name: String, details: GroupDetails) -> Result<R
         view,
         positions,
         queues,
+        clients,
     } = details;
     let members = view.as_ref().map_or(&[][..], |view| &view.members);
     let mut owners = BTreeMap::new();
@@ -148,19 +150,29 @@ async fn described(call: &Call, name: String, details: GroupDetails) -> Result<R
         id: member.id.clone(),
         partitions: member.assignment.len() as u32,
     };
+    let client = |id: &Arc<str>| MemberDescription {
+        id: id.to_string(),
+        partitions: 0,
+    };
+    let protocol = match &view {
+        _ if members.is_empty() && !clients.is_empty() => Some("rocketmq".into()),
+        view => view.as_ref().map(|view| view.protocol.to_string()),
+    };
     let state = match view.as_ref().map(|view| view.phase) {
-        _ if members.is_empty() => "empty",
+        _ if members.is_empty() && clients.is_empty() => "empty",
         Some(Phase::Joining | Phase::Assigning) => "rebalancing",
         _ => "stable",
     };
     let filter = view.as_ref().and_then(|view| view.filter.as_ref());
     let description = GroupDescription {
         name,
-        protocol: view.as_ref().map(|view| view.protocol.to_string()),
+        protocol,
         state: state.into(),
         generation: view.as_ref().map_or(0, |view| view.generation),
         lag: positions.iter().map(Position::lag).sum(),
-        members: members.iter().map(member).collect(),
+        members: (members.iter().map(member))
+            .chain(clients.iter().map(client))
+            .collect(),
         partitions: Vec::new(),
         tags: filter.and_then(Filter::tags).map(str::to_owned),
         sql: filter.and_then(Filter::sql).map(str::to_owned),

@@ -17,6 +17,7 @@ use crate::api::access::{Access, Names, Need};
 use crate::api::request::{Request, retain_paced};
 use crate::api::scope::Scope;
 use crate::routing::Routing;
+use crate::services::clients;
 use crate::services::groups as service;
 use crate::services::groups::{
     DescribedGroup, GroupSummary, GroupView, Position, UNNAMED_TOPIC, group_names,
@@ -48,8 +49,10 @@ impl Request for ListGroups {
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let (consumers, catalog) = (group_names(&scope.router).await?, scope.router.catalog());
         let queues = catalog.queue_groups().iter().map(|it| it.name.clone());
+        let connected = clients::group_names(&scope.router).await?;
+        let connected = connected.iter().map(|name| name.to_string());
         let mut names = BTreeSet::new();
-        for name in consumers.into_iter().chain(queues) {
+        for name in consumers.into_iter().chain(queues).chain(connected) {
             names.extend(Some(name).filter(|name| is_listed(scope, name)));
             pace().await;
         }
@@ -154,6 +157,8 @@ pub struct GroupDetails {
     pub view: Option<GroupView>,
     pub positions: Vec<Position>,
     pub queues: Vec<QueueDescription>,
+    /// The ids of the members that divide the partitions among themselves, as RocketMQ's do.
+    pub clients: Vec<Arc<str>>,
 }
 
 /// Gives a group's members, positions and queues.
@@ -183,11 +188,13 @@ impl Request for DescribeGroup<'_> {
         let queues = describe_queues(scope, self.group)
             .await
             .map_err(GroupAdminError::Queues)?;
-        if consumers.is_none() && !has_queue_group(scope, self.group) {
+        let clients = clients::member_ids(&scope.router, self.group).await?;
+        if consumers.is_none() && clients.is_empty() && !has_queue_group(scope, self.group) {
             return Err(Error::from(GroupError::NotFound).into());
         }
         Ok(GroupDetails {
             queues,
+            clients,
             ..consumers.unwrap_or_default()
         })
     }
@@ -244,7 +251,7 @@ async fn describe_consumers(scope: &Scope, group: &str) -> Result<GroupDetails, 
     Ok(GroupDetails {
         view,
         positions,
-        queues: Vec::new(),
+        ..GroupDetails::default()
     })
 }
 
@@ -340,7 +347,7 @@ async fn hide_closed_topics(scope: &Scope, view: &mut Option<GroupView>) {
 }
 
 /// Whether the caller may see this name. A member may subscribe to a topic that does not exist.
-fn is_visible(scope: &Scope, name: &str) -> bool {
+pub(in crate::api) fn is_visible(scope: &Scope, name: &str) -> bool {
     match scope.router.catalog().topic(name) {
         Ok(topic) => scope.may_describe(topic),
         Err(Error::TopicNotFound { .. }) => {

@@ -14,11 +14,11 @@ mod wire;
 
 pub use admin::{DeleteGroup, ResetGroup, ResetTo, SetGroupFilter};
 pub(super) use coordinator::note_closed_topic;
-pub(super) use describe::hide_subscription;
 pub use describe::{
     CoordinatedGroups, DescribeGroup, DescribeKafkaGroup, GetGroupStatus, GroupDetails,
     GroupStatus, ListCoordinatedGroups, ListGroups,
 };
+pub(super) use describe::{hide_subscription, is_visible};
 pub use error::{GroupAdminError, MemberError};
 pub use kafka::{JoinKafkaGroup, KafkaHeartbeat, LeaveKafkaGroup, SyncKafkaGroup};
 pub use offsets::{

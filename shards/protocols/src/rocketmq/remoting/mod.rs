@@ -9,6 +9,8 @@ mod adapter;
 mod call;
 mod counters;
 mod halves;
+mod members;
+mod replies;
 mod requests;
 mod routes;
 mod sends;

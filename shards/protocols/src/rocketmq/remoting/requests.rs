@@ -41,6 +41,13 @@ requests! {
     370 "recall" => sends::recall,
 
     // Clients and their groups.
+    34 "heartbeat" => members::heartbeat,
+    35 "leave" => members::leave,
+    38 "list_members" => members::list,
+    46 "check_filter" => members::check_filter,
+    203 "list_connections" => members::connections,
+    324 "reply" => replies::reply,
+    325 "reply_short" => replies::reply,
 
     // Pulls.
 

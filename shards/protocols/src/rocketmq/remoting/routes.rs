@@ -14,6 +14,7 @@ use millrace_wire::rocketmq::{Command, code};
 use serde_json::{Map, Value, json};
 
 use super::call::Call;
+use super::replies::REPLY_TOPIC;
 use crate::connection::Session;
 use crate::rocketmq::names::{BROKER, CLUSTER, client_name, sending_broker};
 use crate::rocketmq::refusal::Refusal;
@@ -72,6 +73,7 @@ pub(super) async fn route(call: &Call) -> Result<Command, Refusal> {
             let remark = "broker.rocketmq_auto_create_topics is off";
             return Err(Refusal::new(code::NO_TOPIC, remark));
         }
+        REPLY_TOPIC => (1, 0),
         _ => (call.topic::<Describe>("topic")?.partitions.len() as u32, 0),
     };
     let brokers = brokers(&routes, &call.session);

@@ -11,6 +11,7 @@ use millrace_wire::rocketmq::{Command, Properties, batch_items, offset_id, sys_f
 
 use super::call::{Call, ReplyTo, missing, number};
 use super::halves;
+use super::replies;
 use super::requests::{SEND, SEND_BATCH};
 use super::routes::{TEMPLATE_QUEUES, TEMPLATE_TOPIC};
 use crate::connection::{PendingReply, Session};
@@ -28,7 +29,7 @@ pub(super) const TOPIC: Field = Field("b", "topic");
 const TEMPLATE: Field = Field("c", "defaultTopic");
 const QUEUES: Field = Field("d", "defaultTopicQueueNums");
 const QUEUE: Field = Field("e", "queueId");
-const SYS_FLAG: Field = Field("f", "sysFlag");
+pub(super) const SYS_FLAG: Field = Field("f", "sysFlag");
 const BORN_MS: Field = Field("g", "bornTimestamp");
 const FLAG: Field = Field("h", "flag");
 const PROPERTIES: Field = Field("i", "properties");
@@ -66,7 +67,7 @@ impl<'a> SendHeader<'a> {
         }))
     }
 
-    fn message<'b>(self, session: &Session, body: &'b [u8]) -> Result<Message<'b>, Refusal> {
+    pub fn message<'b>(self, session: &Session, body: &'b [u8]) -> Result<Message<'b>, Refusal> {
         let peer = session.peer;
         Ok(Message {
             body,
@@ -133,6 +134,7 @@ pub(super) async fn serve(
         topic: header.topic(session).await?,
         permit,
     };
+    replies::note_request(session, &destination.topic, &message.properties).await?;
     let sending = match (is_batch, compression) {
         (false, _) => send::send(destination, message, compression).await?,
         (true, None) => {
