@@ -55,6 +55,7 @@ mod queues;
 mod quotas;
 mod recovery;
 mod rocketmq;
+mod rocketmq_clients;
 mod rust_client;
 mod security;
 mod slow_clients;

@@ -19,7 +19,8 @@ case $name in
     librdkafka | kafka-python) toolchain=$(need python3 -m pip --version) ;;
     kcat) toolchain=$(need kcat -V) ;;
     java | kafka-streams | kafka-configs | kafka-quotas | kafka-tools) toolchain=$(need javac -version && need command -v mvn) ;;
-    franz-go | kafka-go) toolchain=$(need go version) ;;
+    rocketmq-java[45] | rocketmq-server) toolchain=$(need javac -version && need command -v mvn) ;;
+    franz-go | kafka-go | rocketmq-go) toolchain=$(need go version) ;;
     kafkajs) toolchain=$(need node --version && need command -v npm) ;;
     *) echo "no such client: $name" >&2 && exit 2 ;;
 esac
@@ -29,7 +30,7 @@ flock 9
 stamp=$(cat - "$sources"/{install.sh,lines.py} "$sources/$name"/* <<<"$toolchain$home" | cksum)
 [ "$stamp" != "$(cat "$home/stamp" 2>/dev/null)" ] || exit 0
 rm -rf "$home/stamp" "$home/build"
-cp -r "$sources/$name" "$home/build"
+cp -rL "$sources/$name" "$home/build"
 cd "$home/build"
 
 case $name in
@@ -50,6 +51,18 @@ case $name in
     franz-go | kafka-go)
         go build -buildvcs=false -o "$name" .
         run=("$PWD/$name")
+        ;;
+    rocketmq-java[45] | rocketmq-server)
+        mvn --quiet --batch-mode dependency:copy-dependencies
+        javac -J-XX:+UseSerialGC -J-XX:TieredStopAtLevel=1 -Xlint:all -Werror -cp 'lib/*' -d classes ./*.java
+        run=(java -Xmx512m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 "-Djava.io.tmpdir=$PWD"
+            --add-opens=java.base/{java.nio,sun.nio.ch,jdk.internal.ref,jdk.internal.misc}=ALL-UNNAMED
+            -cp "$PWD/classes:$PWD/lib/*" Driver)
+        ;;
+    rocketmq-go)
+        go build -buildvcs=false -o "$name" .
+        # shellcheck disable=SC2016 # The library reads HOME before the driver could set it.
+        run=(sh -c 'HOME=$1 exec "$0"' "$PWD/$name")
         ;;
     kafkajs)
         npm ci --silent --omit=dev --ignore-scripts --no-audit

@@ -11,7 +11,7 @@ ruff=ruff==0.17.5
 "$ruff/bin/ruff" check --no-cache "$sources"
 "$ruff/bin/ruff" format --no-cache --check "$sources"
 
-for name in franz-go kafka-go; do
+for name in franz-go kafka-go rocketmq-go; do
     unformatted=$(gofmt -d "$sources/$name")
     [ -z "$unformatted" ] || { echo "$unformatted" && exit 1; }
     go -C "$sources/$name" vet -buildvcs=false .
@@ -23,6 +23,8 @@ done
 "$sources/install.sh" kafka-configs kafka-configs
 "$sources/install.sh" kafka-quotas kafka-quotas
 "$sources/install.sh" kafka-tools kafka-tools
+"$sources/install.sh" rocketmq-java5 rocketmq-java5
+"$sources/install.sh" rocketmq-java4 rocketmq-java4
 
 mkdir -p eslint
 cp "$sources"/kafkajs/* eslint

@@ -57,6 +57,7 @@ impl Library {
             stdout,
             stderr,
             lines_sent: 0,
+            bytes_taken: 0,
         }
     }
 }
@@ -69,11 +70,12 @@ pub struct Driver {
     stdout: File,
     stderr: File,
     lines_sent: usize,
+    bytes_taken: u64,
 }
 
-fn whole_lines(file: &File) -> Vec<String> {
-    let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
-    file.read_exact_at(&mut bytes, 0).unwrap();
+fn whole_lines(file: &File, from: u64) -> Vec<String> {
+    let mut bytes = vec![0; (file.metadata().unwrap().len() - from) as usize];
+    file.read_exact_at(&mut bytes, from).unwrap();
     let text = String::from_utf8_lossy(&bytes);
     let lines = text.split_inclusive('\n');
     (lines.filter_map(|line| Some(line.strip_suffix('\n')?.to_owned()))).collect()
@@ -91,11 +93,25 @@ impl Driver {
     /// Its output so far. Asserts that it has not ended of its own accord.
     #[track_caller]
     pub fn lines(&mut self) -> Vec<String> {
+        self.assert_running();
+        whole_lines(&self.stdout, 0)
+    }
+
+    /// Its output since the last call of this, which must be UTF-8.
+    #[track_caller]
+    pub fn new_lines(&mut self) -> Vec<String> {
+        self.assert_running();
+        let lines = whole_lines(&self.stdout, self.bytes_taken);
+        self.bytes_taken += lines.iter().map(|it| it.len() as u64 + 1).sum::<u64>();
+        lines
+    }
+
+    #[track_caller]
+    fn assert_running(&mut self) {
         if self.stdin.is_some() {
             let status = self.child.try_wait().unwrap();
             assert_eq!(status, None, "{} ended", self.title);
         }
-        whole_lines(&self.stdout)
     }
 
     /// What follows the first field, in the lines where that is `kind`.
@@ -153,7 +169,7 @@ impl Drop for Driver {
     fn drop(&mut self) {
         self.kill();
         if std::thread::panicking() {
-            let log = whole_lines(&self.stderr);
+            let log = whole_lines(&self.stderr, 0);
             let tail = &log[log.len().saturating_sub(LOG_LINES_SHOWN)..];
             eprintln!("--- the log of {}:\n{}", self.title, tail.join("\n"));
         }

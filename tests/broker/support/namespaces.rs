@@ -12,7 +12,7 @@ use std::process::Command;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::{Broker, Setup, run, skip};
+use super::{Broker, Setup, has_tool, run, skip};
 
 /// While it lives, the thread that made it, and all that it starts, is on the bridge.
 pub struct Namespaces {
@@ -107,6 +107,32 @@ impl Namespaces {
 }
 
 impl Drop for Namespaces {
+    fn drop(&mut self) {
+        enter(&self.home);
+    }
+}
+
+/// While it lives, the thread that made it, and all that it starts, has no network but loopback.
+pub struct Loopback {
+    home: File,
+}
+
+impl Loopback {
+    /// `None`, having said why, on a host that cannot make one. In CI that is a failure.
+    pub fn enter() -> Option<Self> {
+        let home = has_tool("ip").then(current)?;
+        if let Err(error) = enter_new() {
+            let reason = format!("network namespaces need root: {error}");
+            assert!(std::env::var_os("CI").is_none(), "{reason}");
+            skip(reason);
+            return None;
+        }
+        ip("link set lo up");
+        Some(Self { home })
+    }
+}
+
+impl Drop for Loopback {
     fn drop(&mut self) {
         enter(&self.home);
     }

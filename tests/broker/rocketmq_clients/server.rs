@@ -1,0 +1,216 @@
+//! The broker under a scenario: Millrace, or Apache RocketMQ to compare with.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use aws_lc_rs::hmac;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use millrace_client::{TopicOptions, blocking};
+use serde_json::{Value, json};
+
+use super::Rig;
+use super::driver::Home;
+use crate::rocketmq::client::{Command, Remoting, field};
+use crate::security;
+use crate::stock_clients::driver::{Driver, Library};
+use crate::support::{Authority, Broker, Setup, eventually};
+
+pub const ACCESS_KEY: &str = "shopkeeper";
+pub const SECRET_KEY: &str = "a-secret-that-only-tests-use";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    Open,
+    /// Requests must be signed. Millrace also demands TLS, which RocketMQ merely offers.
+    Signed,
+}
+
+pub struct Server {
+    pub name_server: SocketAddr,
+    pub grpc: SocketAddr,
+    broker: SocketAddr,
+    access: Access,
+    /// Empty only during a restart.
+    process: Mutex<Option<Process>>,
+}
+
+enum Process {
+    Millrace(Broker),
+    RocketMq(RocketMq),
+}
+
+struct RocketMq {
+    running: Driver,
+    library: Library,
+    arguments: Vec<String>,
+    _home: Home,
+}
+
+impl RocketMq {
+    fn boot(library: &Library, arguments: &[String]) -> Driver {
+        let mut running = library.start(&Vec::from_iter(arguments.iter().map(|it| &**it)), &[]);
+        eventually("RocketMQ to start", || {
+            running.new_lines().iter().any(|it| it == "ready")
+        });
+        running
+    }
+}
+
+impl Server {
+    pub fn start(rig: &Rig, access: Access) -> Self {
+        match &rig.rocketmq {
+            Some(library) => Self::rocketmq(library, access),
+            None => Self::millrace(access),
+        }
+    }
+
+    fn millrace(access: Access) -> Self {
+        let mut setup = Setup::new().with_rocketmq();
+        if access == Access::Signed {
+            std::fs::write(setup.dir().join("token"), security::token_of(ACCESS_KEY)).unwrap();
+            std::fs::write(setup.dir().join("secret"), SECRET_KEY).unwrap();
+            let files = "token_file = 'token', signing_secret_file = 'secret'";
+            let users = format!("[{{ name = '{ACCESS_KEY}', {files}, permissions = ['*'] }}]");
+            setup = Authority::new("tests").secure(setup);
+            setup = (setup.set_toml("security.users", &users)).set("broker.tls", false);
+        }
+        let broker = setup.start();
+        Self {
+            name_server: broker.rocketmq_address(),
+            grpc: broker.rocketmq_grpc_address(),
+            broker: broker.rocketmq_address(),
+            access,
+            process: Mutex::new(Some(Process::Millrace(broker))),
+        }
+    }
+
+    fn rocketmq(library: &Library, access: Access) -> Self {
+        // Below the range from which the kernel picks.
+        static PORTS: AtomicU16 = AtomicU16::new(20_000);
+        let (port, home) = (PORTS.fetch_add(10, Ordering::Relaxed), Home::new());
+        let mut arguments = vec![home.path().to_owned(), port.to_string()];
+        if access == Access::Signed {
+            arguments.extend([ACCESS_KEY.to_owned(), SECRET_KEY.to_owned()]);
+        }
+        let process = Process::RocketMq(RocketMq {
+            running: RocketMq::boot(library, &arguments),
+            library: library.clone(),
+            arguments,
+            _home: home,
+        });
+        let at = |step| SocketAddr::from(([127, 0, 0, 1], port + step));
+        Self {
+            name_server: at(0),
+            grpc: at(2),
+            broker: at(3),
+            access,
+            process: Mutex::new(Some(process)),
+        }
+    }
+
+    /// SIGKILL, and a new start on the same ports.
+    pub fn crash(&self) {
+        let mut process = self.process.lock().unwrap();
+        *process = Some(match process.take().unwrap() {
+            Process::Millrace(broker) => Process::Millrace(broker.kill().start()),
+            Process::RocketMq(mut it) => {
+                it.running.kill();
+                it.running = RocketMq::boot(&it.library, &it.arguments);
+                Process::RocketMq(it)
+            }
+        });
+    }
+
+    /// `None` if the server is RocketMQ.
+    pub fn with_millrace<T>(&self, work: impl FnOnce(&Broker) -> T) -> Option<T> {
+        match self.process.lock().unwrap().as_ref().unwrap() {
+            Process::Millrace(broker) => Some(work(broker)),
+            Process::RocketMq(_) => None,
+        }
+    }
+
+    /// RocketMQ's proxy lets a topic take only one `kind` of message.
+    pub fn create_topic(&self, topic: &str, queues: u32, kind: &str) {
+        let user = (self.access == Access::Signed).then_some(ACCESS_KEY);
+        if let Some(config) = self.with_millrace(|it| security::config(it, user)) {
+            let options = TopicOptions::new().partitions(queues);
+            let client = blocking::Client::connect(config).unwrap();
+            client.create_topic(topic, options).unwrap();
+        } else {
+            let fields = format!(
+                "topic={topic} defaultTopic=TBW102 readQueueNums={queues} writeQueueNums={queues} \
+                 perm=6 topicFilterType=SINGLE_TAG order=false attributes=+message.type={kind}"
+            );
+            self.call(self.broker, 17, &fields, None).unwrap();
+            self.wait_for_route(topic);
+        }
+    }
+
+    pub fn wait_for_route(&self, topic: &str) {
+        eventually(&format!("a route to {topic}"), || {
+            (self.call(self.name_server, 105, &format!("topic={topic}"), None)).is_ok()
+        });
+    }
+
+    /// As `mqadmin updateSubGroup`, with retries a second apart.
+    pub fn configure_group(&self, group: &str, retries: u32, is_ordered: bool) {
+        let settings = json!({
+            "groupName": group,
+            "retryMaxTimes": retries,
+            "consumeMessageOrderly": is_ordered,
+            "groupRetryPolicy": {
+                "type": "CUSTOMIZED",
+                "customizedRetryPolicy": { "next": vec![1000; 18] },
+            },
+        });
+        self.call(self.broker, 200, "", Some(settings)).unwrap();
+    }
+
+    /// As `mqadmin setConsumeMode`.
+    pub fn use_pop(&self, topic: &str, group: &str) {
+        let mode = json!({ "topic": topic, "consumerGroup": group, "mode": "POP" });
+        self.call(self.broker, 401, "", Some(mode)).unwrap();
+    }
+
+    /// The sum of a group's commits in a topic.
+    pub fn committed(&self, topic: &str, queues: u32, group: &str) -> u64 {
+        let offset = |queue| {
+            let fields = format!("topic={topic} consumerGroup={group} queueId={queue}");
+            let reply = self.call(self.broker, 14, &fields, None).ok()?;
+            Some(field::<u64>(&reply, "offset"))
+        };
+        (0..queues).filter_map(offset).sum()
+    }
+
+    /// `fields` are written as `name=value name=value`. A reply is an error unless its code is 0.
+    fn call(
+        &self,
+        address: SocketAddr,
+        code: i32,
+        fields: &str,
+        body: Option<Value>,
+    ) -> Result<Command, Command> {
+        let body = body.map(|it| it.to_string()).unwrap_or_default();
+        let pairs = fields
+            .split_whitespace()
+            .filter_map(|it| it.split_once('='));
+        let mut fields = BTreeMap::from_iter(pairs.map(|(name, it)| (name, it.to_owned())));
+        if self.access == Access::Signed {
+            fields.insert("AccessKey", ACCESS_KEY.to_owned());
+            let key = hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, SECRET_KEY.as_bytes());
+            let signed = String::from_iter(fields.values().chain([&body]).cloned());
+            let signature = BASE64_STANDARD.encode(hmac::sign(&key, signed.as_bytes()));
+            fields.insert("Signature", signature);
+        }
+        let request = Command::request(code).with_body(body.into_bytes());
+        let request = (fields.iter()).fold(request, |it, (name, value)| it.with(name, value));
+        let reply = Remoting::connect(address).call(request);
+        if reply.code == 0 {
+            Ok(reply)
+        } else {
+            Err(reply)
+        }
+    }
+}

@@ -1,0 +1,1 @@
+../rocketmq-java5/Driver.java
