@@ -215,6 +215,7 @@ impl Client {
     pub async fn prepare(&self, place: Placement, half: Half) -> Result<(), Error> {
         let Target { topic, partition } = self.target(place)?;
         let prepare = PrepareHalf {
+            rules: BatchRules::Wire,
             topic,
             partition,
             batch: Batch::parse(&half.bytes).unwrap(),

@@ -79,12 +79,12 @@ fn unordered_requests_are_bounded_and_one_wake_up_does_not_poll_them_all() {
         peer.expect_in_any_order(&["b ok", "c ok"]).await;
         assert_eq!(probe.polls.get(), 502);
 
-        peer.send(&["unordered a gate"; 500]).await;
-        until(|| probe.requests_read.get() >= 2 + 512).await;
+        peer.send(&["unordered a gate"; 4000]).await;
+        until(|| probe.requests_read.get() >= 2 + 4096).await;
         sleep(PAUSE).await;
-        assert_eq!(probe.requests_read.get(), 2 + 512);
+        assert_eq!(probe.requests_read.get(), 2 + 4096);
         probe.gate.raise();
-        peer.expect(&["a ok"; 1000]).await;
+        peer.expect(&["a ok"; 4500]).await;
     });
 }
 

@@ -1,6 +1,7 @@
 //! Routes, sends, timers and half messages over remoting.
 
 use std::io::Write;
+use std::net::SocketAddr;
 
 use bytes::BufMut;
 use serde_json::{Value, json};
@@ -69,8 +70,11 @@ fn a_first_send_makes_its_topic_and_other_protocols_read_it_after_a_crash() {
         [2, 0],
         ["queueId", "queueOffset"].map(|it| field::<u64>(&sent, it))
     );
-    let port = broker.rocketmq_address().port();
-    assert!(field::<String>(&sent, "msgId").starts_with(&format!("7F000001{port:08X}")));
+    let SocketAddr::V4(address) = broker.rocketmq_address() else {
+        panic!("tests listen on IPv4");
+    };
+    let host = format!("{:08X}{:08X}", address.ip().to_bits(), address.port());
+    assert!(field::<String>(&sent, "msgId").starts_with(&host));
     let found = client.json(route("orders%v1"));
     assert_eq!(found["queueDatas"][0]["readQueueNums"], 4);
     let listed = client.json(Command::request(206));
@@ -131,6 +135,22 @@ fn a_body_is_stored_plain_in_every_codec_and_one_that_expands_too_far_is_refused
         assert_eq!(client.call(whole.with_body(cut)).code, 13, "{codec}");
     }
     assert!(values(&broker, "t") == sent);
+}
+
+#[test]
+fn rocketmqs_largest_body_is_taken_with_large_properties_in_every_kind_of_send() {
+    let (broker, mut client) = start();
+    let (body, keys) = (vec![b'x'; 4 << 20], "k".repeat(31_000));
+    for kind in [&[][..], &[("TIMER_DELAY_MS", "1")], HALF] {
+        let sent = client.ok(send("t", 0, &body, &[kind, &[("KEYS", &keys)]].concat()));
+        if kind == HALF {
+            assert_eq!(messages(&client.pushed(39))[0].properties["KEYS"], keys);
+            client.ok(end(&sent, 8));
+        }
+    }
+    wait_for("all three", || {
+        (values(&broker, "t").len() == 3).then_some(())
+    });
 }
 
 #[test]
@@ -233,7 +253,7 @@ fn bad_requests_keep_their_connection_and_a_malformed_frame_closes_only_its_own(
         (route("a.b"), 29),
         (send("t", 4, b"", &[]), 29),
         (send("t", 0, b"", &[]).with("h", "x"), 29),
-        (send("t", 0, &vec![0; 4 << 20], &[]), 13),
+        (send("t", 0, &vec![0; (4 << 20) + 1], &[]), 13),
         (Command::request(37).with("commitLogOffset", 1u64 << 61), 17),
     ] {
         let opaque = client.start(request);

@@ -49,6 +49,7 @@ pub struct PrepareHalf<'a> {
     pub topic: TopicHandle<Write>,
     pub partition: i64,
     pub batch: Batch<'a>,
+    pub rules: BatchRules,
     /// The request's memory, which is held until the record is stored.
     pub permit: &'a Rc<Permit>,
     /// Chosen by its producer, so that a repeat is known.
@@ -113,7 +114,7 @@ impl Request for PrepareHalf<'_> {
             producer: Producer::Anonymous,
             follows_first: false,
             is_scheduled: false,
-            rules: BatchRules::Wire,
+            rules: self.rules,
         };
         let Validated {
             mut batches,

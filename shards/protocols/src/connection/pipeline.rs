@@ -8,10 +8,11 @@ use millrace_runtime::{Signal, Task};
 use super::buffers::Held;
 use super::reply::Reply;
 
-/// What the unanswered requests of a connection may weigh together.
+/// What the ordered requests of a connection may weigh together.
 const WEIGHT_MAX: usize = 1024;
 const QUERY_WEIGHT: usize = 64;
-const UNORDERED_WEIGHT: usize = 2;
+/// A RocketMQ consumer keeps one waiting for each queue that it reads.
+const UNORDERED_MAX: usize = 4096;
 /// The room that an empty pipeline keeps.
 const IDLE_CAPACITY: usize = 16;
 
@@ -96,18 +97,13 @@ impl Pipeline {
         self.has_ended.get() && self.is_empty()
     }
 
-    fn weight(&self) -> usize {
-        self.writes.get()
-            + self.queries.get() * QUERY_WEIGHT
-            + self.unordered.get() * UNORDERED_WEIGHT
-    }
-
     pub fn is_full(&self) -> bool {
-        self.weight() >= WEIGHT_MAX
+        self.writes.get() + self.queries.get() * QUERY_WEIGHT >= WEIGHT_MAX
+            || self.unordered.get() >= UNORDERED_MAX
     }
 
     pub fn is_empty(&self) -> bool {
-        self.weight() == 0
+        !self.has_ordered() && self.unordered.get() == 0
     }
 
     pub fn has_ordered(&self) -> bool {

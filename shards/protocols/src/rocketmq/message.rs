@@ -145,7 +145,7 @@ pub(super) struct Stamp<'a> {
     pub now_ms: i64,
     /// The header that delays it.
     pub timer: Option<(&'static str, &'a str)>,
-    /// Of key, value and headers together.
+    /// As in RocketMQ, only the body counts. So a retry, with its added properties, always fits.
     pub record_bytes_max: usize,
 }
 
@@ -191,9 +191,7 @@ impl Message<'_> {
         headers.extend((stamp.timer).map(|(name, time)| (name.as_bytes(), Some(time.as_bytes()))));
 
         let key = group.or(first_key).map(str::as_bytes);
-        let size = |(name, value): &Header<'_>| name.len() + value.map_or(0, <[u8]>::len);
-        let bytes = size(&(self.body, key)) + headers.iter().map(size).sum::<usize>();
-        if bytes > stamp.record_bytes_max {
+        if self.body.len() > stamp.record_bytes_max {
             return Err(too_large(stamp.record_bytes_max));
         }
         batch.push(stamp.now_ms, key, Some(self.body), &headers);
@@ -203,7 +201,7 @@ impl Message<'_> {
 
 pub(super) fn too_large(record_bytes_max: usize) -> Refusal {
     Refusal::too_large(format_args!(
-        "the body and the properties pass this topic's limit of {record_bytes_max} bytes; \
+        "the body is over this topic's limit of {record_bytes_max} bytes; \
          see broker.max_record_size and the topic's max.message.bytes"
     ))
 }

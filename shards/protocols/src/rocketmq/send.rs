@@ -9,6 +9,7 @@ use millrace_broker::api::{
 };
 use millrace_model::PartitionId;
 use millrace_model::batch::{Batch, BatchBuilder};
+use millrace_model::steps::STEP_BYTES;
 use millrace_model::timer::When;
 use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
@@ -212,7 +213,10 @@ pub async fn send(
     let body = plain.as_deref().unwrap_or(message.body);
     let (message, steps) = (Message { body, ..message }, &mut steps());
     let bytes = body.len() + message.properties.as_str().len() + ADDED_BYTES;
-    let mut batch = BatchBuilder::with_capacity(bytes);
+    let mut batch = match bytes {
+        ..=STEP_BYTES => BatchBuilder::with_capacity(bytes),
+        _ => BatchBuilder::warmed(bytes, steps).await,
+    };
     (message.push_to(&mut batch, &Stamp { timer, ..stamp }))
         .inspect_err(|it| to.count_limit(it))?;
     drop(message);
@@ -232,7 +236,7 @@ pub async fn send(
                 producer: Producer::Anonymous,
                 follows_first: false,
                 is_scheduled: true,
-                rules: BatchRules::Wire,
+                rules: BatchRules::RocketMq,
             };
             let publishing = Box::pin(to.publish(queue, records, &permit)).await?;
             Progress::Timer(publishing, when, topic)
@@ -247,6 +251,7 @@ pub async fn send(
                 topic: to.topic,
                 partition: queue.into(),
                 batch: Batch::parse_exact(&bytes).map_err(Refusal::bad_message)?,
+                rules: BatchRules::RocketMq,
                 permit: &permit,
                 id,
                 group: group.clone(),

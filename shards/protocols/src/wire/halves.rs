@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_broker::api::{
-    ListHalves, PollChecks, PrepareError, PrepareHalf, Preparing, ProducerGroup, SettleHalf,
-    UndecidedHalf,
+    BatchRules, ListHalves, PollChecks, PrepareError, PrepareHalf, Preparing, ProducerGroup,
+    SettleHalf, UndecidedHalf,
 };
 use millrace_model::timer::HalfHandle;
 use millrace_runtime::Permit;
@@ -50,6 +50,7 @@ pub(super) async fn prepare(call: &Call, request: &Request<'_>, permit: &Rc<Perm
         topic,
         partition: partition.into(),
         batch,
+        rules: BatchRules::Wire,
         permit,
         id,
         group,

@@ -28,6 +28,9 @@ pub enum BatchRules {
     Kafka,
     /// The topic's size limit is on each record.
     Wire,
+    /// The topic's size limit is on each value, and the adapter has checked it. Headers add 64 KiB
+    /// at most, for which a batch has room.
+    RocketMq,
 }
 
 /// A batch that its topic takes. It has no producer yet.
@@ -72,6 +75,13 @@ impl Validator {
         let sizes = match batch_rules {
             BatchRules::Kafka => self.context.options.kafka_sizes(settings),
             BatchRules::Wire => self.context.options.wire_sizes(settings),
+            BatchRules::RocketMq => {
+                let wire = self.context.options.wire_sizes(settings);
+                Sizes {
+                    record_bytes_max: wire.batch_bytes_max,
+                    ..wire
+                }
+            }
         };
         sizes.check_batch(sent.bytes())?;
         let steps = &mut steps();
