@@ -209,7 +209,8 @@ fn run_stages(
             has_tls: tls,
             address: advertised,
         } = endpoint.listener.clone();
-        info!(listener = name, %address, %protocol, %advertised, tls, "listening");
+        let optional_tls = (!tls && client.certificates.is_some()).then_some(true);
+        info!(listener = name, %address, %protocol, %advertised, tls, optional_tls, "listening");
         if !tls && !address.ip().is_loopback() {
             exposed.push((address, client.entry.key("tls")));
         }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use crate::config::keys::{self, KEYS};
 use crate::config::origins::Given;
-use crate::config::{Config, DEFAULTS, listeners, origins};
+use crate::config::{Config, DEFAULTS, TlsMode, listeners, origins};
 use crate::host::Host;
 use crate::listeners::ClientBinding;
 use crate::plan::Plan;
@@ -85,7 +85,8 @@ impl Config {
                 _ if !given.value.is_empty() => {
                     format!("{field} = {}{}\n", given.value, origin(&key, given))
                 }
-                "tls" => format!("tls = {}\n", client.certificates.is_some()),
+                "tls" if client.tls == TlsMode::Optional => "tls = \"optional\"\n".into(),
+                "tls" => format!("tls = {}\n", client.tls == TlsMode::Required),
                 _ => format!("# {field} is not set\n"),
             };
         }

@@ -8,7 +8,7 @@ use millrace_shards::{Certificates, Endpoint, TlsSettings};
 use millrace_state::cluster::{Address, Listener};
 use tracing::warn;
 
-use crate::config::{Config, ConfigError, HostPort, ListenerEntry};
+use crate::config::{Config, ConfigError, HostPort, ListenerEntry, TlsMode};
 
 /// The kernel takes a killed process's io_uring down in the background, and its pending accepts
 /// hold the port meanwhile. A restart must outwait that.
@@ -28,7 +28,8 @@ pub(crate) struct Binding {
 pub(crate) struct ClientBinding {
     pub entry: ListenerEntry,
     pub binding: Binding,
-    /// Its place in [`ListenerPlan::certificates`], if it has TLS.
+    pub tls: TlsMode,
+    /// Its place in [`ListenerPlan::certificates`], if it takes TLS.
     pub certificates: Option<usize>,
 }
 
@@ -62,19 +63,23 @@ impl ListenerPlan {
             metrics_certificates: metrics_tls.map(|it| load(config, it)).transpose()?,
         };
         for entry in config.client_listeners() {
-            let tls = config.tls_of(&entry)?;
+            let (tls, files) = config.tls_of(&entry)?;
             let client = ClientBinding {
                 binding: Binding::resolve(config, &entry.key("listen"), &entry.listen)?,
-                certificates: tls
-                    .map(|it| plan.add_certificates(config, it))
+                certificates: (tls != TlsMode::Off)
+                    .then(|| plan.add_certificates(config, &entry, files))
                     .transpose()?,
+                tls,
                 entry,
             };
             plan.clients.push(client);
         }
         if let Some(settings) = config.default_tls()? {
-            let mut used = plan.certificates.iter().chain(&plan.metrics_certificates);
-            if !used.any(|it| it.settings().certificate == settings.certificate) {
+            let used = plan.certificates.iter().chain(&plan.metrics_certificates);
+            if !used
+                .filter_map(Certificates::settings)
+                .any(|it| it.certificate == settings.certificate)
+            {
                 load(config, settings)?;
                 warn!("no listener uses security.tls_cert");
             }
@@ -87,11 +92,20 @@ impl ListenerPlan {
     fn add_certificates(
         &mut self,
         config: &Config,
-        settings: TlsSettings,
+        entry: &ListenerEntry,
+        files: Option<TlsSettings>,
     ) -> Result<usize, ConfigError> {
-        let known = (self.certificates.iter()).position(|it| *it.settings() == settings);
+        let known = (self.certificates.iter()).position(|it| it.settings() == files.as_ref());
         if known.is_none() {
-            self.certificates.push(load(config, settings)?);
+            self.certificates.push(match files {
+                Some(settings) => load(config, settings)?,
+                None => Certificates::throwaway().map_err(|error| {
+                    config.refuse(
+                        &entry.key("tls"),
+                        format!("cannot make a certificate: {error}"),
+                    )
+                })?,
+            });
         }
         Ok(known.unwrap_or(self.certificates.len() - 1))
     }
@@ -152,7 +166,7 @@ impl ClientBinding {
                 host: advertised.map_or(bound.ip().to_string(), |it| it.host.clone()),
                 port: advertised.and_then(|it| it.port).unwrap_or(bound.port()),
             },
-            has_tls: self.certificates.is_some(),
+            has_tls: self.tls == TlsMode::Required,
         }
     }
 

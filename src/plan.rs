@@ -34,8 +34,10 @@ impl Plan {
     pub fn new(config: &Config, host: &Host) -> Result<Self, ConfigError> {
         check_roots(config)?;
         let listeners = ListenerPlan::new(config)?;
-        let takes_certificates =
-            (listeners.certificates.iter()).any(|it| it.settings().client_authority.is_some());
+        let takes_certificates = (listeners.certificates.iter()).any(|it| {
+            it.settings()
+                .is_some_and(|it| it.client_authority.is_some())
+        });
         let (security, origins) = (&config.security, &config.origins);
         let logins = security.logins.load(origins, takes_certificates)?;
         let users = security.load_users(origins, security.logins.external(takes_certificates))?;

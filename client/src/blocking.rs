@@ -143,6 +143,8 @@ blocking! { Client:
     fn add_user_without_token(&Self, name: &str, options: &UserOptions) -> ();
     fn alter_user(&Self, name: &str, options: &UserOptions) -> ();
     fn set_user_token(&Self, name: &str, token: &str) -> ();
+    fn set_signing_secret(&Self, name: &str, secret: &str) -> ();
+    fn remove_signing_secret(&Self, name: &str) -> ();
     fn remove_user(&Self, name: &str) -> ();
     fn list_users(&Self) -> Vec<User>;
     fn add_acls(&Self, acls: &[Acl]) -> ();

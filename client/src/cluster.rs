@@ -176,7 +176,7 @@ pub(crate) async fn change_cluster(pool: &Pool, change: ClusterChange) -> Result
         ClusterChange::Remove(node) => ("remove", Some(node)),
         ClusterChange::Rebalance => ("rebalance", None),
     };
-    let reply = pool.call(Command::CHANGE_CLUSTER, Repeat::Always, |request| {
+    let reply = pool.call(Command::CHANGE_CLUSTER, Repeat::IfNotAccepted, |request| {
         request.field("action", action).optional("node", node);
     });
     reply.await.map(drop)

@@ -28,7 +28,7 @@ const CHANNEL_MAX: usize = 64;
 pub struct Endpoint {
     pub socket: TcpListener,
     pub listener: Listener,
-    /// With TLS, the place of its set among those that [`Security`] was started with.
+    /// If it takes TLS, the place of its set among those that [`Security`] was started with.
     pub certificates: Option<usize>,
 }
 

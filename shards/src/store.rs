@@ -3,6 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use millrace_replication::{IDENTITY_FILE, Identity, Layout, Root};
@@ -112,7 +113,12 @@ impl Directory {
     fn lock(path: &Path, root: Root) -> Result<Self, StoreError> {
         let (key, dir) = (root.key(), path.to_owned());
         let open = || {
+            let is_new = !path.exists();
             fs::create_dir_all(path)?;
+            if is_new && matches!(root, Root::Metadata) {
+                // The catalog holds signing secrets as they are. A file system that has no modes may refuse.
+                _ = fs::set_permissions(path, fs::Permissions::from_mode(0o700));
+            }
             Ok((path.canonicalize()?, File::open(path)?))
         };
         match open().map(|(path, handle)| (handle.try_lock(), path, handle)) {

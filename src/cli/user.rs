@@ -30,7 +30,7 @@ enum Action {
         rights: Rights,
         #[command(flatten)]
         token: NewToken,
-        /// Give it no token, so that it logs in only by certificate or JWT
+        /// Give it no token, so that it logs in only by certificate, JWT or signature
         #[arg(long, conflicts_with_all = ["new_token_file", "generate"])]
         no_token: bool,
     },
@@ -47,6 +47,12 @@ enum Action {
         name: String,
         #[command(flatten)]
         token: NewToken,
+    },
+    /// Set the secret with which RocketMQ's clients sign as a user, and end the logins made with any old one
+    Secret {
+        name: String,
+        #[command(flatten)]
+        secret: NewSecret,
     },
     /// Remove a user, and end its logins
     Remove { name: String },
@@ -89,12 +95,7 @@ impl NewToken {
     fn obtain(&self) -> Result<String, String> {
         match &self.new_token_file {
             Some(path) => read_token_file("--new-token-file", path),
-            None if self.generate => {
-                // The kernel fills a request this small whole.
-                let mut bytes = [0; 24];
-                getrandom(&mut bytes, GetRandomFlags::empty()).map_err(|it| it.to_string())?;
-                Ok(BASE64_URL_SAFE_NO_PAD.encode(bytes))
-            }
+            None if self.generate => generate(),
             None if io::stdin().is_terminal() => {
                 Err("give --new-token-file or --generate, or pipe the token in".into())
             }
@@ -103,8 +104,46 @@ impl NewToken {
     }
 }
 
+#[derive(Debug, clap::Args)]
+#[group(multiple = false)]
+struct NewSecret {
+    /// A file that holds the new secret [default: standard input, if it is not a terminal]
+    #[arg(long, value_name = "FILE")]
+    new_secret_file: Option<PathBuf>,
+    /// Make up the secret, and print it
+    #[arg(long)]
+    generate: bool,
+    /// Take the secret away
+    #[arg(long)]
+    remove: bool,
+}
+
+impl NewSecret {
+    fn obtain(&self) -> Result<String, String> {
+        match &self.new_secret_file {
+            Some(path) => read_token_file("--new-secret-file", path),
+            None if self.generate => generate(),
+            None if io::stdin().is_terminal() => {
+                Err("give --new-secret-file, --generate or --remove, or pipe the secret in".into())
+            }
+            None => read_token("standard input", io::stdin()),
+        }
+    }
+}
+
+fn generate() -> Result<String, String> {
+    // The kernel fills a request this small whole.
+    let mut bytes = [0; 24];
+    getrandom(&mut bytes, GetRandomFlags::empty()).map_err(|it| it.to_string())?;
+    Ok(BASE64_URL_SAFE_NO_PAD.encode(bytes))
+}
+
 pub fn run(args: Args) -> Outcome {
     let (client, json) = (args.client.connect()?, args.client.json);
+    let (kind, command) = match args.action {
+        Action::Secret { .. } => ("secret", "secret"),
+        _ => ("token", "passwd"),
+    };
     let (name, done, generated) = match args.action {
         Action::List => {
             let users = client.list_users()?;
@@ -134,6 +173,15 @@ pub fn run(args: Args) -> Outcome {
             client.set_user_token(&name, &text)?;
             (name, "changed", token.generate.then_some(text))
         }
+        Action::Secret { name, secret } if secret.remove => {
+            client.remove_signing_secret(&name)?;
+            (name, "changed", None)
+        }
+        Action::Secret { name, secret } => {
+            let text = secret.obtain()?;
+            client.set_signing_secret(&name, &text)?;
+            (name, "changed", secret.generate.then_some(text))
+        }
         Action::Alter { name, rights } => {
             client.alter_user(&name, &rights.into())?;
             (name, "changed", None)
@@ -144,10 +192,10 @@ pub fn run(args: Args) -> Outcome {
         }
     };
     printing(|out| match (json, generated) {
-        (_, Some(token)) => show_token(out, &name, &token, json).map_err(|error| {
+        (_, Some(text)) => show_generated(out, &name, kind, &text, json).map_err(|error| {
             format!(
-                "{name} was {done}, but the token could not be shown: {error}; make another with \
-                 `millrace user passwd --generate`"
+                "{name} was {done}, but the {kind} could not be shown: {error}; make another with \
+                 `millrace user {command} --generate`"
             )
             .into()
         }),
@@ -156,11 +204,17 @@ pub fn run(args: Args) -> Outcome {
     })
 }
 
-/// This is the token's only copy, so here a closed pipe is a failure.
-fn show_token(out: &mut Output, name: &str, token: &str, json: bool) -> io::Result<()> {
+/// It cannot be asked for again, so here a closed pipe is a failure.
+fn show_generated(
+    out: &mut Output,
+    name: &str,
+    kind: &str,
+    text: &str,
+    json: bool,
+) -> io::Result<()> {
     match json {
-        true => json_line(out, &json!({ "user": name, "token": token }))?,
-        false => writeln!(out, "{token}")?,
+        true => json_line(out, &json!({ "user": name, kind: text }))?,
+        false => writeln!(out, "{text}")?,
     }
     out.flush()
 }
@@ -178,11 +232,20 @@ fn list(out: &mut Output, users: &[User], json: bool) -> io::Result<()> {
             rate(user.read_quota),
             if user.configured { "config" } else { "command" }.into(),
             if user.has_token { "yes" } else { "no" }.into(),
+            if user.has_signing_secret { "yes" } else { "no" }.into(),
         ]
     });
     table(
         out,
-        ["USER", "PERMISSIONS", "WRITE", "READ", "FROM", "TOKEN"],
+        [
+            "USER",
+            "PERMISSIONS",
+            "WRITE",
+            "READ",
+            "FROM",
+            "TOKEN",
+            "SECRET",
+        ],
         rows,
     )
 }

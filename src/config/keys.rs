@@ -48,10 +48,10 @@ pub(crate) const KEYS: &[Key] = keys! { |v|
     "broker.rocketmq_auto_create_topics" => options.rocketmq_auto_create_topics = values::boolean(v)?;
     "broker.rocketmq_listen" => rocketmq.listen = values::unless("off", v, values::address)?;
     "broker.rocketmq_advertise" => rocketmq.advertise = Some(values::advertised(v)?);
-    "broker.rocketmq_tls" => rocketmq.tls = Some(values::boolean(v)?);
+    "broker.rocketmq_tls" => rocketmq.tls = Some(listeners::tls_mode(v)?);
     "broker.rocketmq_grpc_listen" => rocketmq_grpc.listen = values::unless("off", v, values::address)?;
     "broker.rocketmq_grpc_advertise" => rocketmq_grpc.advertise = Some(values::advertised(v)?);
-    "broker.rocketmq_grpc_tls" => rocketmq_grpc.tls = Some(values::boolean(v)?);
+    "broker.rocketmq_grpc_tls" => rocketmq_grpc.tls = Some(listeners::tls_mode(v)?);
     "broker.metadata_dir" => metadata_dir = values::path(v)?;
     "broker.memory" => memory_bytes = Some(values::size(v, 0..=u64::MAX)?);
     "broker.shutdown_deadline" =>

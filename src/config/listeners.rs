@@ -47,10 +47,33 @@ pub(crate) struct Entry {
     pub key_prefix: String,
 }
 
+/// The value of a listener's `tls`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TlsMode {
+    Off,
+    /// Each client chooses, on the one port. Only RocketMQ's listeners can do that.
+    Optional,
+    Required,
+}
+
+impl From<bool> for TlsMode {
+    fn from(is_on: bool) -> Self {
+        if is_on { Self::Required } else { Self::Off }
+    }
+}
+
+pub(super) fn tls_mode(value: &DeValue) -> Parsed<TlsMode> {
+    match value.as_str() {
+        Some("optional") => Ok(TlsMode::Optional),
+        _ => (values::boolean(value).map(TlsMode::from))
+            .map_err(|_| values::expected("true or false, or for RocketMQ \"optional\"", value)),
+    }
+}
+
 /// Each `None` is left to `[security]`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct TlsFields {
-    pub is_on: Option<bool>,
+    pub mode: Option<TlsMode>,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
     /// `Some(None)` asks clients for no certificate.
@@ -133,7 +156,7 @@ fn read_one(
             "protocol" => values::choice(value, &protocols).map(|it| protocol = Some(it)),
             "listen" => values::address(value).map(|it| listen = Some(it)),
             "advertise" => values::advertised(value).map(|it| advertise = Some(it)),
-            "tls" => values::boolean(value).map(|it| tls.is_on = Some(it)),
+            "tls" => tls_mode(value).map(|it| tls.mode = Some(it)),
             "tls_cert" => values::path(value).map(|it| tls.cert = Some(it)),
             "tls_key" => values::path(value).map(|it| tls.key = Some(it)),
             "tls_client_ca" => {

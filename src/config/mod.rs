@@ -21,7 +21,7 @@ mod values;
 pub(crate) use cluster::Cluster;
 pub(crate) use credentials::{CredentialContents, CredentialFiles, FileProblem};
 pub(crate) use keys::LEVELS;
-pub(crate) use listeners::Entry as ListenerEntry;
+pub(crate) use listeners::{Entry as ListenerEntry, TlsMode};
 pub use origins::ConfigError;
 pub use settings::Config;
 pub(crate) use settings::LogFormat;

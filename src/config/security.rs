@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use millrace_shards::{fingerprint, hash_token};
 use millrace_state::access::{
-    ExternalLogins, Permissions, Quotas, USERS_MAX, User, Users, check_user_name, token_in,
+    ExternalLogins, Permissions, Quotas, SigningSecret, USERS_MAX, User, Users, check_user_name,
+    token_in,
 };
 use millrace_state::settings;
 use toml::de::DeValue;
@@ -36,6 +37,7 @@ pub(crate) struct Section {
 pub(crate) struct Entry {
     name: Arc<str>,
     token_file: Option<PathBuf>,
+    signing_secret_file: Option<PathBuf>,
     permissions: Permissions,
     quotas: Quotas,
 }
@@ -60,7 +62,7 @@ impl Section {
         Some(origins.refuse(USERS_KEY, problem))
     }
 
-    /// Reads each user's token, and keeps only its hashes.
+    /// Reads each user's token, of which it keeps only hashes, and its signing secret.
     pub(crate) fn load_users(
         &self,
         origins: &Origins,
@@ -73,25 +75,30 @@ impl Section {
                 quotas: entry.quotas,
                 ..User::unlisted(entry.name.clone())
             };
-            if entry.token_file.is_none() {
-                return match external {
-                    ExternalLogins::On => Ok(Arc::new(user)),
-                    _ => Err(refuse(
-                        "token_file is required, unless client certificates or OAuth name users"
-                            .into(),
-                    )),
+            let read = |field: &str, path: &Option<PathBuf>| {
+                let bytes = origins.read_file(USERS_KEY, path);
+                let bytes = bytes.map_err(|error| refuse(format!("{field}: {}", error.problem)))?;
+                let Some(bytes) = bytes else {
+                    return Ok::<_, ConfigError>(None);
                 };
+                let text = decode_text(&bytes).map_err(|it| refuse(format!("{field} {it}")))?;
+                let line = token_in(&text).map_err(|it| refuse(format!("{field} {it}")))?;
+                Ok(Some(line.as_bytes().to_vec()))
+            };
+            let signing = read("signing_secret_file", &entry.signing_secret_file)?;
+            match read("token_file", &entry.token_file)? {
+                Some(token) => {
+                    user.secret = hash_token(&token);
+                    user.generation = fingerprint(&entry.name, &token).into();
+                }
+                None if external == ExternalLogins::On || signing.is_some() => {}
+                None => {
+                    let problem =
+                        "token_file is required, unless client certificates or OAuth name users";
+                    return Err(refuse(problem.into()));
+                }
             }
-            let bytes = origins.read_file(USERS_KEY, &entry.token_file);
-            let bytes = bytes.map_err(|error| refuse(format!("token_file: {}", error.problem)))?;
-            let bytes = bytes.unwrap_or_default();
-            let text =
-                decode_text(&bytes).map_err(|error| refuse(format!("token_file {error}")))?;
-            let token =
-                token_in(&text).map_err(|problem| refuse(format!("token_file {problem}")))?;
-            let token = token.as_bytes();
-            user.secret = hash_token(token);
-            user.generation = fingerprint(&entry.name, token).into();
+            user.secret.signing = signing.as_deref().map(SigningSecret::new);
             Ok(Arc::new(user))
         };
         let users = Result::<Vec<_>, _>::from_iter(self.users.iter().map(load));
@@ -118,26 +125,29 @@ pub(super) fn users(value: &DeValue) -> Parsed<Vec<Entry>> {
 fn user(value: &DeValue) -> Parsed<Entry> {
     let table = value.as_table().ok_or(format!("expected {USER_FORM}"))?;
     let (mut name, mut token_file, mut granted) = (None, None, None);
-    let mut quotas = Quotas::default();
+    let (mut quotas, mut signing_secret_file) = (Quotas::default(), None);
     for (field, value) in table {
         let (field, value) = (&**field.get_ref(), value.get_ref());
         let text = value.as_str().unwrap_or_default();
         let parsed = match field {
             "name" => (check_user_name(text).map_err(|error| error.to_string()))
                 .map(|()| name = Some(text.into())),
-            "token_file" if text.is_empty() => Err("expected a path".into()),
+            "token_file" | "signing_secret_file" if text.is_empty() => Err("expected a path".into()),
             "token_file" => values::path(value).map(|path| token_file = Some(path)),
+            "signing_secret_file" => values::path(value).map(|path| signing_secret_file = Some(path)),
             "permissions" => permissions(value).map(|set| granted = Some(set)),
             "write_quota" => settings::rate(text).map(|rate| quotas.write = rate),
             "read_quota" => settings::rate(text).map(|rate| quotas.read = rate),
             "token" | "password" => Err("put the secret in a file, and set token_file".into()),
-            _ => Err("expected name, token_file, permissions, write_quota or read_quota".into()),
+            "secret" | "secret_key" | "signing_secret" => Err("put the secret in a file, and set signing_secret_file".into()),
+            _ => Err("expected name, token_file, signing_secret_file, permissions, write_quota or read_quota".into()),
         };
         parsed.map_err(|problem| format!("{field:?}: {problem}"))?;
     }
     Ok(Entry {
         name: name.ok_or("name is required")?,
         token_file,
+        signing_secret_file,
         permissions: granted.ok_or("permissions is required")?,
         quotas,
     })

@@ -8,7 +8,7 @@ use millrace_shards::Options;
 use millrace_state::cluster::ClientProtocol;
 use tracing::level_filters::LevelFilter;
 
-use super::listeners::{Entry, TlsFields};
+use super::listeners::{Entry, TlsFields, TlsMode};
 use super::origins::{ConfigError, Origins};
 use super::values::{Advertised, HostPort};
 use super::{cluster, security};
@@ -56,7 +56,7 @@ pub struct Config {
 pub(crate) struct OwnListener {
     pub listen: Option<HostPort>,
     pub advertise: Option<Advertised>,
-    pub tls: Option<bool>,
+    pub tls: Option<TlsMode>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,21 +124,21 @@ impl Config {
         let (remoting, grpc) = (&self.rocketmq, &self.rocketmq_grpc);
         #[rustfmt::skip]
         let own = [
-            (ClientProtocol::Wire, "broker.", &self.listen, &self.advertise, self.tls),
-            (ClientProtocol::Kafka, "broker.kafka_", &self.kafka_listen, &self.kafka_advertise, self.kafka_tls),
+            (ClientProtocol::Wire, "broker.", &self.listen, &self.advertise, self.tls.map(TlsMode::from)),
+            (ClientProtocol::Kafka, "broker.kafka_", &self.kafka_listen, &self.kafka_advertise, self.kafka_tls.map(TlsMode::from)),
             (ClientProtocol::RocketMq, "broker.rocketmq_", &remoting.listen, &remoting.advertise, remoting.tls),
             (ClientProtocol::RocketMqGrpc, "broker.rocketmq_grpc_", &grpc.listen, &grpc.advertise, grpc.tls),
         ];
         let own = own
             .into_iter()
-            .filter_map(|(protocol, key_prefix, listen, advertise, is_on)| {
+            .filter_map(|(protocol, key_prefix, listen, advertise, mode)| {
                 Some(Entry {
                     name: protocol.as_str().into(),
                     protocol,
                     listen: listen.clone()?,
                     advertise: advertise.clone(),
                     tls: TlsFields {
-                        is_on,
+                        mode,
                         ..TlsFields::default()
                     },
                     key_prefix: key_prefix.into(),

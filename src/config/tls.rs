@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use millrace_shards::{TlsFile, TlsSettings};
 
-use super::listeners::{Entry, TlsFields};
+use super::listeners::{Entry, TlsFields, TlsMode};
 use super::origins::ConfigError;
 use super::settings::Config;
 
@@ -32,10 +32,36 @@ impl Config {
         }))
     }
 
-    /// `None` if the listener is plain.
-    pub(crate) fn tls_of(&self, listener: &Entry) -> Result<Option<TlsSettings>, ConfigError> {
+    /// Whether a listener takes TLS, and with which files. Without any, it has a throwaway certificate.
+    pub(crate) fn tls_of(
+        &self,
+        listener: &Entry,
+    ) -> Result<(TlsMode, Option<TlsSettings>), ConfigError> {
+        let (files, is_rocketmq) = (self.files_of(listener)?, listener.protocol.is_rocketmq());
+        let mode = listener.tls.mode.unwrap_or(match files {
+            Some(_) => TlsMode::Required,
+            // Several of RocketMQ's SDKs use TLS unless they are told not to, and others do not.
+            None if is_rocketmq => TlsMode::Optional,
+            None => TlsMode::Off,
+        });
+        let demands_certificate =
+            |it: &TlsSettings| it.client_authority.is_some() && !it.is_client_certificate_optional;
+        let problem = match mode {
+            TlsMode::Optional if !is_rocketmq => {
+                "only RocketMQ's listeners take both on one port; add a listener for each"
+            }
+            TlsMode::Optional if files.as_ref().is_some_and(demands_certificate) => {
+                "a client without TLS would need no certificate, though tls_client_ca demands one; \
+                 set tls_client_auth = \"optional\" too"
+            }
+            _ => return Ok((mode, files)),
+        };
+        Err(self.refuse(&listener.key("tls"), problem))
+    }
+
+    fn files_of(&self, listener: &Entry) -> Result<Option<TlsSettings>, ConfigError> {
         let (own, prefix, section) = (&listener.tls, &*listener.key_prefix, &self.security);
-        if own.is_on == Some(false) {
+        if own.mode == Some(TlsMode::Off) {
             return match first_given(own) {
                 Some(field) => {
                     Err(self.refuse(&listener.key(field), "has no use with tls = false"))
@@ -46,7 +72,8 @@ impl Config {
         let inherited = self.default_tls()?.map(|it| (it.certificate, it.key));
         let Some((certificate, key)) = self.certificate(prefix, &own.cert, &own.key)?.or(inherited)
         else {
-            return match own.is_on.map(|_| "tls").or(first_given(own)) {
+            let is_required = own.mode == Some(TlsMode::Required);
+            return match is_required.then_some("tls").or(first_given(own)) {
                 Some(field) => Err(self.lacks_certificate(&listener.key(field))),
                 None => Ok(None),
             };

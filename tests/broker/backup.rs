@@ -9,6 +9,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use millrace_client::blocking::Client;
 use millrace_client::{Config, Record, TopicOptions, TransactionConfig, UserOptions};
 
+use crate::rocketmq::{
+    self,
+    client::Remoting,
+    signing::{Keys, secret_of},
+};
 use crate::security::{self, token_of, with_users};
 use crate::support::cluster::{as_node, internal_address};
 use crate::support::{
@@ -210,6 +215,8 @@ fn stored_users_come_back_and_keep_strangers_out() {
     connect(&broker)
         .add_user("root", &token_of("root"), &admin)
         .unwrap();
+    let root = security::connect(&broker, "root");
+    root.set_signing_secret("root", &secret_of("root")).unwrap();
     let (mut backup, mut bytes) = (
         security::connect(&broker, "root").backup().unwrap(),
         Vec::new(),
@@ -217,7 +224,7 @@ fn stored_users_come_back_and_keep_strangers_out() {
     while let Some(part) = backup.next_bytes().unwrap() {
         bytes.extend_from_slice(&part);
     }
-    let setup = with_users(Setup::new(), &[]);
+    let setup = with_users(Setup::new().with_rocketmq(), &[]);
     let mut command = millrace(&["restore", "-", "--config"]);
     command.arg(setup.config_file()).current_dir(setup.dir());
     run(command, &bytes).success();
@@ -226,6 +233,7 @@ fn stored_users_come_back_and_keep_strangers_out() {
         restored.cli(&["topic", "list"], b"").failure(),
         &["authentication_required"],
     );
+    Remoting::to(&restored).ok(Keys::of("root").sign(rocketmq::client::Command::request(106)));
     assert_eq!(
         security::connect(&restored, "root")
             .list_users()

@@ -203,7 +203,7 @@ impl Client {
     pub async fn alter_user(&self, name: &str, options: &UserOptions) -> Result<(), Error> {
         let reply = self
             .pool
-            .call(Command::CHANGE_USER, Repeat::Always, |request| {
+            .call(Command::CHANGE_USER, Repeat::IfNotAccepted, |request| {
                 options.write(request.field("action", "alter").field("name", name));
             });
         reply.await.map(drop)
@@ -217,6 +217,32 @@ impl Client {
             .call(Command::SET_TOKEN, Repeat::IfNotAccepted, |request| {
                 request.field("name", name).field("new_token", token);
             });
+        reply.await.map(drop)
+    }
+
+    /// Sets the secret with which RocketMQ's clients sign as this user, and ends the logins made with
+    /// any old one. The broker stores it as it is, so it should not be the user's token.
+    pub async fn set_signing_secret(&self, name: &str, secret: &str) -> Result<(), Error> {
+        let reply = self.pool.call(
+            Command::SET_SIGNING_SECRET,
+            Repeat::IfNotAccepted,
+            |request| {
+                request.field("action", "set").field("name", name);
+                request.field("new_secret", secret);
+            },
+        );
+        reply.await.map(drop)
+    }
+
+    /// Takes away a user's signing secret, if it has one, and ends the logins made with it.
+    pub async fn remove_signing_secret(&self, name: &str) -> Result<(), Error> {
+        let reply = self.pool.call(
+            Command::SET_SIGNING_SECRET,
+            Repeat::IfNotAccepted,
+            |request| {
+                request.field("action", "remove").field("name", name);
+            },
+        );
         reply.await.map(drop)
     }
 

@@ -24,7 +24,7 @@ impl Client {
     ) -> Result<(), Error> {
         let reply = self
             .pool
-            .call(Command::CHANGE_QUOTAS, Repeat::Always, |request| {
+            .call(Command::CHANGE_QUOTAS, Repeat::IfNotAccepted, |request| {
                 write_entity(request, entity);
                 for (key, value) in rates {
                     request.field(key.name(), value);
@@ -42,7 +42,7 @@ impl Client {
         let names = Vec::from_iter(keys.iter().map(|key| key.name())).join(",");
         let reply = self
             .pool
-            .call(Command::CHANGE_QUOTAS, Repeat::Always, |request| {
+            .call(Command::CHANGE_QUOTAS, Repeat::IfNotAccepted, |request| {
                 write_entity(request.field("remove", &names), entity);
             });
         reply.await.map(drop)

@@ -38,7 +38,7 @@ pub(crate) async fn configure_queue(
         [] => "none".to_owned(),
         _ => Vec::from_iter(pauses.iter().map(|it| format!("{}ms", millis(*it)))).join(","),
     });
-    let reply = pool.call(Command::CONFIGURE_QUEUE, Repeat::Always, |request| {
+    let reply = pool.call(Command::CONFIGURE_QUEUE, Repeat::IfNotAccepted, |request| {
         request
             .field("topic", topic)
             .field("group", group)

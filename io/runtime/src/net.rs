@@ -79,6 +79,16 @@ impl Drop for Socket {
 pub struct Stream(Socket);
 
 impl Stream {
+    /// Waits for the next byte, and leaves it unread. `None` at the end of the stream.
+    pub async fn peek(&self) -> io::Result<Option<u8>> {
+        let receive = || {
+            let (mut byte, flags) = ([0], RecvFlags::DONTWAIT | RecvFlags::PEEK);
+            let (bytes, _) = rustix::net::recv(self, &mut byte[..], flags)?;
+            Ok((bytes > 0).then_some(byte[0]))
+        };
+        std::future::poll_fn(|cx| self.0.poll(cx, |watch| &watch.readable, receive)).await
+    }
+
     /// False if nothing has come since a read took all that there was.
     pub fn may_be_readable(&self) -> bool {
         self.0

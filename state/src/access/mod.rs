@@ -20,7 +20,7 @@ pub use acls::Acls;
 pub use permissions::{Permission, Permissions};
 pub use rights::{Rights, Subject};
 pub use rule::Rule;
-pub use secret::{CREDENTIALS_PROTOCOL, Credential, Hash, ScramKeys, Secret};
+pub use secret::{CREDENTIALS_PROTOCOL, Credential, Hash, ScramKeys, Secret, SigningSecret};
 pub use users::{
     ExternalLogins, Quotas, TOKEN_BYTES_MAX, USERS_MAX, User, UserChange, UserEdit, UserEntry,
     Users, check_user_name, token_in,

@@ -1,18 +1,21 @@
-//! What is kept of a user's tokens: a salted hash for each SCRAM mechanism, or none.
+//! What is kept of a user's tokens: a salted hash for each SCRAM mechanism, or none. A user
+//! may also have a signing secret, which is kept as it is.
 //!
 //! It has two stored forms, which begin alike:
 //!
 //! ```text
-//! salt, iterations, keys for SHA-256, keys for SHA-512    both share a salt of 16 bytes
-//! zeros, 0, optional credential, optional credential      any other; since protocol 3
+//! salt, iterations, keys for SHA-256, keys for SHA-512         both share a salt of 16 bytes
+//! zeros, 0, two optional credentials, optional signing secret  any other; since protocol 3
 //! ```
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// The first protocol in which a user may lack a credential, or have two with different salts.
+/// The first protocol in which a user may lack a credential, have two with different salts, or have a
+/// signing secret.
 pub const CREDENTIALS_PROTOCOL: u16 = 3;
 
 type SharedSalt = [u8; 16];
@@ -39,11 +42,26 @@ pub struct Credential {
     pub keys: ScramKeys,
 }
 
+/// What RocketMQ's clients sign their requests with. Checking a signature takes the secret itself.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SigningSecret(Arc<[u8]>);
+
+impl SigningSecret {
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(bytes.into())
+    }
+
+    pub fn expose(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 /// A user's credentials. Without any, only a certificate or a JWT logs it in.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Secret {
     pub sha256: Option<Credential>,
     pub sha512: Option<Credential>,
+    pub signing: Option<SigningSecret>,
 }
 
 impl Secret {
@@ -68,8 +86,8 @@ impl Secret {
         hashes.filter_map(|hash| Some((hash, self.get(hash)?)))
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.iter().next().is_none()
+    pub fn has_token(&self) -> bool {
+        self.iter().next().is_some()
     }
 
     /// One credential for each token. Two that share a salt were made from one.
@@ -80,10 +98,14 @@ impl Secret {
 
     /// What every node must speak before it is stored or sent.
     pub fn protocol(&self) -> u16 {
-        self.shared().map_or(CREDENTIALS_PROTOCOL, |_| 1)
+        self.first_form().map_or(CREDENTIALS_PROTOCOL, |_| 1)
     }
 
-    /// The first stored form, if it fits that.
+    fn first_form(&self) -> Option<(SharedSalt, u32, &ScramKeys, &ScramKeys)> {
+        self.shared().filter(|_| self.signing.is_none())
+    }
+
+    /// The salt and the iterations, if both credentials have the same, and then the keys of each.
     fn shared(&self) -> Option<(SharedSalt, u32, &ScramKeys, &ScramKeys)> {
         let (one, other) = self.sha256.as_ref().zip(self.sha512.as_ref())?;
         let salt = one.salt[..].try_into().ok()?;
@@ -98,6 +120,12 @@ impl fmt::Debug for Credential {
     }
 }
 
+impl fmt::Debug for SigningSecret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("<secret>")
+    }
+}
+
 impl fmt::Debug for Secret {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("<secret>")
@@ -106,16 +134,21 @@ impl fmt::Debug for Secret {
 
 impl Serialize for Secret {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.shared() {
+        let Self {
+            sha256,
+            sha512,
+            signing,
+        } = self;
+        match self.first_form() {
             Some(shared) => shared.serialize(serializer),
-            None => (SharedSalt::default(), 0u32, &self.sha256, &self.sha512).serialize(serializer),
+            None => (SharedSalt::default(), 0u32, sha256, sha512, signing).serialize(serializer),
         }
     }
 }
 
 impl<'de> Deserialize<'de> for Secret {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_tuple(4, EitherForm)
+        deserializer.deserialize_tuple(5, EitherForm)
     }
 }
 
@@ -143,12 +176,16 @@ impl<'de> Visitor<'de> for EitherForm {
         Ok(Secret {
             sha256: credential()?,
             sha512: credential()?,
+            signing: match iterations {
+                0 => next(&mut fields)?,
+                _ => None,
+            },
         })
     }
 }
 
 fn next<'de, A: SeqAccess<'de>, T: Deserialize<'de>>(fields: &mut A) -> Result<T, A::Error> {
-    (fields.next_element()?).ok_or_else(|| de::Error::custom("a secret has four fields"))
+    (fields.next_element()?).ok_or_else(|| de::Error::custom("a secret lacks a field"))
 }
 
 #[cfg(test)]
@@ -170,12 +207,19 @@ mod tests {
 
     #[test]
     fn the_second_form_keeps_its_bytes() {
-        let bytes = [&[0; 17][..], &[0], &[1, 1, 7, 0x80, 0x20, 1, 3, 1, 4]].concat();
+        let bytes = [
+            &[0; 17][..],
+            &[0],
+            &[1, 1, 7, 0x80, 0x20, 1, 3, 1, 4],
+            &[1, 1, b's'],
+        ]
+        .concat();
         let secret: Secret = postcard::from_bytes(&bytes).unwrap();
         let found = secret
             .iter()
             .map(|(hash, it)| (hash, it.salt[0], it.iterations));
         assert_eq!(Vec::from_iter(found), [(Hash::Sha512, 7, 4096)]);
+        assert_eq!(secret.signing, Some(SigningSecret::new(b"s")));
         assert_eq!(secret.protocol(), CREDENTIALS_PROTOCOL);
         assert_eq!(postcard::to_stdvec(&secret).unwrap(), bytes);
     }
@@ -194,9 +238,14 @@ mod tests {
             })
         };
         let mut shared = 0;
-        for _ in 0..2000 {
+        for round in 0..2000 {
             let (sha256, sha512) = (credential(), credential());
-            let secret = Secret { sha256, sha512 };
+            let signing = (round % 3 == 0).then(|| SigningSecret::new(b"s"));
+            let secret = Secret {
+                sha256,
+                sha512,
+                signing,
+            };
             let bytes = postcard::to_stdvec(&(&secret, 9u8)).unwrap();
             shared += usize::from(secret.protocol() == 1);
             assert_eq!(postcard::from_bytes(&bytes), Ok((secret, 9u8)));

@@ -22,6 +22,7 @@ pub(super) fn user(name: &str, permissions: &str) -> Arc<User> {
         secret: Secret {
             sha256: credential.clone(),
             sha512: credential,
+            signing: None,
         },
         generation: 0,
     })
@@ -113,7 +114,7 @@ fn no_change_of_credentials_leaves_an_administrator_who_cannot_log_in() {
             admins.retain(|it| it.permissions.iter().any(|it| it.name() == "admin"));
             assert!(users.is_empty() || !admins.is_empty());
             without_token +=
-                usize::from(!admins.is_empty() && admins.iter().all(|it| it.secret.is_empty()));
+                usize::from(!admins.is_empty() && admins.iter().all(|it| !it.secret.has_token()));
         }
         assert_eq!(without_token > 0, external == ExternalLogins::On);
     }

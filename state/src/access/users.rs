@@ -7,7 +7,7 @@ use millrace_model::NodeId;
 use serde::{Deserialize, Serialize};
 
 use super::permissions::{Permission, Permissions};
-use super::secret::{CREDENTIALS_PROTOCOL, Credential, Hash, Secret};
+use super::secret::{CREDENTIALS_PROTOCOL, Credential, Hash, Secret, SigningSecret};
 use crate::error::{AccessError, Error, Operation};
 
 /// The most users that commands may create. A configuration file may define as many again.
@@ -74,7 +74,12 @@ pub enum UserEdit {
     Grant(Permissions),
     Revoke(Permissions),
     Quota(Operation, Option<u64>),
-    Token { secret: Secret, generation: u64 },
+    /// It leaves the signing secret as it is.
+    Token {
+        secret: Secret,
+        generation: u64,
+    },
+    SigningSecret(Option<SigningSecret>),
 }
 
 /// A change that a client, or a node that has started, asks for.
@@ -101,6 +106,13 @@ impl UserChange {
             Self::Add(user) => user.secret.protocol(),
             Self::Configure(_, users) => protocol_of(users),
             Self::SetCredentials { .. } => CREDENTIALS_PROTOCOL,
+            Self::Amend(_, edits)
+                if edits
+                    .iter()
+                    .any(|it| matches!(it, UserEdit::SigningSecret(_))) =>
+            {
+                CREDENTIALS_PROTOCOL
+            }
             Self::Amend(..) | Self::Remove(_) => 1,
         }
     }
@@ -285,7 +297,7 @@ impl Users {
         let tables = self.configured.values().chain([&self.stored]);
         tables.flat_map(ByName::values).any(|user| {
             user.permissions.meets(Permission::Admin)
-                && (self.external == ExternalLogins::On || !user.secret.is_empty())
+                && (self.external == ExternalLogins::On || user.secret.has_token())
                 && self.find(&user.name) == Some(user)
         })
     }
@@ -355,7 +367,7 @@ impl User {
                 None => {}
             }
         }
-        let has_nothing = self.secret.is_empty()
+        let has_nothing = self.secret == Secret::default()
             && (self.permissions, self.quotas) == (Permissions::default(), Quotas::default());
         Ok(match has_nothing {
             true => UserEntry::Remove(self.name),
@@ -376,8 +388,10 @@ impl User {
             UserEdit::Quota(Operation::Write, rate) => self.quotas.write = rate,
             UserEdit::Quota(Operation::Read, rate) => self.quotas.read = rate,
             UserEdit::Token { secret, generation } => {
-                (self.secret, self.generation) = (secret, generation);
+                let signing = self.secret.signing.take();
+                (self.secret, self.generation) = (Secret { signing, ..secret }, generation);
             }
+            UserEdit::SigningSecret(new) => self.secret.signing = new,
         }
     }
 }

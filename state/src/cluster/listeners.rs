@@ -53,6 +53,7 @@ pub struct Listener {
     pub protocol: ClientProtocol,
     /// What its clients are told to dial.
     pub address: Address,
+    /// Whether it takes nothing but TLS.
     pub has_tls: bool,
 }
 

@@ -29,7 +29,7 @@ const REQUESTS: &[(&str, &str)] = &[
         TRUNCATE_INSTANCE"),
     ("ChangeTopics", "CreateTopics DeleteTopics CreatePartitions AlterConfigs \
         IncrementalAlterConfigs"),
-    ("ChangeUser", "CHANGE_USER"),
+    ("ChangeUser", "CHANGE_USER SET_SIGNING_SECRET"),
     ("CheckEpoch", "CHECK_EPOCH"),
     ("CheckTransaction", "TXN_PUBLISH TXN_PUBLISH_RECORDS"),
     ("CommitOffsets", "COMMIT_OFFSET BATCH_COMMIT OffsetCommit"),

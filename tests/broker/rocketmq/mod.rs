@@ -4,3 +4,6 @@ pub mod client;
 pub mod members;
 mod replies;
 mod sends;
+mod signatures;
+pub mod signing;
+mod tls;

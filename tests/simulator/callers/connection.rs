@@ -63,6 +63,7 @@ impl Broker {
         let secret = Secret {
             sha256: Some(credential.clone()),
             sha512: Some(credential),
+            signing: None,
         };
         let action = UserAction::Add {
             permissions: Permissions::parse(["*"]).unwrap(),

@@ -129,6 +129,7 @@ commands! {
     LIST_QUOTAS = 0x4520;
     CHANGE_QUOTAS = 0x4521;
     BACKUP = 0x4600;
+    SET_SIGNING_SECRET = 0x4610;
 }
 
 impl Command {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use millrace_state::access::User;
 
+use super::login::Proof;
 use super::scope::Scope;
 use crate::lane::Principal;
 
@@ -25,7 +26,7 @@ impl Scope {
     /// Whether the caller has shown the current token of the user `name`.
     pub fn has_token_of(&self, name: &str) -> bool {
         self.user().is_some_and(|user| *user.name == *name)
-            && (self.login.borrow().as_ref()).is_some_and(|login| login.is_by_token)
+            && (self.login.borrow().as_ref()).is_some_and(|login| login.proof == Proof::Token)
     }
 
     pub fn principal(&self) -> Principal {

@@ -1,4 +1,4 @@
-//! Listing and changing users. Tokens arrive hashed, and no reply carries one.
+//! Listing and changing users. Tokens arrive hashed, and no reply carries one or a signing secret.
 
 use std::pin::Pin;
 use std::rc::Rc;
@@ -28,6 +28,7 @@ pub struct ListedUser {
     pub is_configured: bool,
     /// The mechanism and the iterations of each of its credentials.
     pub credentials: Vec<(Hash, u32)>,
+    pub has_signing_secret: bool,
 }
 
 impl Request for ListUsers {
@@ -44,6 +45,7 @@ impl Request for ListUsers {
             quotas: quotas::byte_rates(scope, &user),
             is_configured: users.is_configured(&user.name),
             credentials: Vec::from_iter(user.secret.iter().map(|(hash, it)| (hash, it.iterations))),
+            has_signing_secret: user.secret.signing.is_some(),
         };
         Ok(users.list().into_iter().map(describe).collect())
     }
@@ -171,6 +173,8 @@ async fn change(scope: &Scope, change: UserChange) -> Result<(), Error> {
             let describe = |edit: &UserEdit| match edit {
                 UserEdit::Permissions(all) => permitting(all),
                 UserEdit::Token { .. } => "token".into(),
+                UserEdit::SigningSecret(Some(_)) => "signing_secret=set".into(),
+                UserEdit::SigningSecret(None) => "signing_secret=removed".into(),
                 other => format!("{other:?}"),
             };
             let edits = Vec::from_iter(edits.iter().map(describe));

@@ -52,6 +52,11 @@ pub trait Call: Clone + Send + Serialize + DeserializeOwned + 'static {
         Duration::ZERO
     }
 
+    /// [`Call::IS_REPEATABLE`], for a call in which that depends on what it asks.
+    fn is_repeatable(&self) -> bool {
+        Self::IS_REPEATABLE
+    }
+
     /// Runs on the lane's shard, which may turn out not to lead it.
     fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<Self::Reply>);
 }
@@ -203,7 +208,7 @@ impl Router {
         loop {
             match self.send_once(group, call.clone(), Routing::Forward).await {
                 Err(Error::NotLeader { outcome, .. })
-                    if (C::IS_REPEATABLE || outcome == Outcome::NotAccepted)
+                    if (call.is_repeatable() || outcome == Outcome::NotAccepted)
                         && self.host.now() < deadline
                         && !self.context.is_stopping.get() =>
                 {

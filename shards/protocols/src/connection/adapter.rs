@@ -7,6 +7,7 @@ use millrace_runtime::{Permit, Task};
 
 use super::reply::Reply;
 use super::session::Session;
+use crate::security::{Signature, SignatureError};
 
 /// One connection's protocol. It moves between cores with its connection.
 pub trait Adapter: Send + 'static {
@@ -22,6 +23,11 @@ pub trait Adapter: Send + 'static {
     /// The answer to a frame whose body is discarded. `unread` holds its first 8 KiB, or all of it.
     fn refuse(&self, unread: &[u8], why: FrameRejection) -> Result<Reply, Violation>;
 
+    /// For a protocol whose clients log in by signing each frame, however large.
+    fn signed_frames(&self) -> Option<&'static dyn SignedFrames> {
+        None
+    }
+
     /// Starts on one whole frame. The next is not read until this returns.
     fn serve(
         &mut self,
@@ -30,6 +36,21 @@ pub trait Adapter: Send + 'static {
         permit: &Rc<Permit>,
     ) -> impl Future<Output = Result<PendingReply, Violation>>;
 }
+
+/// How a protocol's large frames log their client in. `start` is a frame's first 8 KiB or more.
+pub trait SignedFrames {
+    /// The frame's signature, fed up to the returned place in `start`. It covers all that follows.
+    fn begin_signature(
+        &self,
+        session: &Session,
+        start: &[u8],
+    ) -> Result<(Signature, usize), SignatureError>;
+
+    /// What makes the frame's answer, should it be refused once its bytes are gone.
+    fn prepare_refusal(&self, start: &[u8]) -> Result<Refuse, Violation>;
+}
+
+pub type Refuse = Box<dyn FnOnce(SignatureError) -> Reply>;
 
 /// The size of the frame at the front of the input.
 #[derive(Clone, Copy)]

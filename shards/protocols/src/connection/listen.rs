@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_lite::future::{or, yield_now};
 use millrace_broker::api::limits::ADDRESS_CONNECTIONS_KEY;
 use millrace_runtime::net::{self, Stream};
-use millrace_state::cluster::Listener;
+use millrace_state::cluster::{ClientProtocol, Listener};
 
 use super::adapter::Adapter;
 use super::connections::{Connections, Registration};
@@ -19,7 +19,7 @@ use super::input::Input;
 use super::serve::serve;
 use super::session::{ClientInfo, Session, Transport};
 use super::socket::Socket;
-use crate::security::{self, Certificates, Tls, Worker};
+use crate::security::{self, Certificates, HANDSHAKE_RECORD, Tls, Worker};
 
 /// After a failed accept, such as one with no descriptor to spare.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
@@ -34,7 +34,7 @@ struct MovableConnection<A> {
 }
 
 /// Accepts until it is dropped. Every shard does so on a duplicate of one non-blocking socket.
-/// `tls` does the handshakes of a listener that has TLS.
+/// `tls` does the handshakes. If the listener has it without demanding TLS, each client chooses.
 pub async fn accept<A: Adapter + Default>(
     connections: Rc<Connections>,
     socket: OwnedFd,
@@ -42,16 +42,12 @@ pub async fn accept<A: Adapter + Default>(
     tls: Option<Worker<Certificates>>,
 ) {
     let socket = net::Listener::from(socket);
-    let transport = match tls {
-        Some(_) => Transport::Tls,
-        None => Transport::Plain,
-    };
     connections.has_tls.update(|has| has || tls.is_some());
     loop {
         match socket.accept().await {
             Ok((stream, peer)) => {
                 if rustix::net::sockopt::set_tcp_nodelay(&stream, true).is_ok() {
-                    let mut client = ClientInfo::new(peer, transport, listener.clone());
+                    let mut client = ClientInfo::new(peer, Transport::Plain, listener.clone());
                     if let Ok(Ok(local)) =
                         rustix::net::getsockname(&stream).map(SocketAddr::try_from)
                     {
@@ -114,11 +110,11 @@ fn admit<A: Adapter>(
         session.counters().connections_accepted.add(1);
         let mut tls = None;
         if let Some(worker) = &handshakes {
-            tls = Box::pin(accept_tls(session, worker, &mut stream)).await;
-            if tls.is_none() {
+            let Some(accepted) = Box::pin(accept_tls(session, worker, &mut stream)).await else {
                 connections.count_address(peer.ip(), -1).await;
                 return;
-            }
+            };
+            tls = accepted;
         }
         let movable = MovableConnection {
             adapter,
@@ -136,26 +132,36 @@ fn refuse(connections: &Connections, peer: SocketAddr, limit: &str) {
     }
 }
 
-/// `None` if the handshake fails or times out, or the broker stops first.
+/// `None` if the handshake fails or times out, or the broker stops first. `Some(None)` is a client
+/// that does without TLS, where it may.
 async fn accept_tls(
     session: &Session,
     worker: &Worker<Certificates>,
     stream: &mut Stream,
-) -> Option<Box<RefCell<Tls>>> {
+) -> Option<Option<Box<RefCell<Tls>>>> {
     let (counters, timeouts) = (session.counters(), &session.timeouts);
     timeouts.handshake_since.set(session.now());
     let interrupted = async {
         or(session.control.stop().wait(), timeouts.expired.wait()).await;
         None
     };
-    let handshake = async { Some(security::accept(worker, stream).await) };
+    let alpn = (session.listener.protocol == ClientProtocol::RocketMqGrpc).then_some(&b"h2"[..]);
+    let handshake = async {
+        // No frame is so large that its length begins with that byte, and HTTP/2 begins with a P.
+        if !session.listener.has_tls && stream.peek().await.ok()?? != HANDSHAKE_RECORD {
+            return Some(Ok(None));
+        }
+        Some(security::accept(worker, alpn, stream).await.map(Some))
+    };
     match or(interrupted, handshake).await? {
-        Ok(tls) => {
+        Ok(None) => return Some(None),
+        Ok(Some(tls)) => {
+            session.transport.set(Transport::Tls);
             counters.tls_handshakes.add(1);
             if let Some(certificate) = tls.peer_certificate() {
                 session.log_in_by_certificate(certificate);
             }
-            return Some(Box::new(RefCell::new(tls)));
+            return Some(Some(Box::new(RefCell::new(tls))));
         }
         // Health checks connect and leave.
         Err(error) if error.kind() == ErrorKind::UnexpectedEof => {}

@@ -2,6 +2,8 @@
 //!
 //! - A certificate names the caller from the start. Any later login replaces that name, and one that
 //!   fails or ends leaves the caller anonymous.
+//! - A signature proves one request. The first that is right logs the connection in, and from then on
+//!   every request must be signed by that user. A wrong one changes nothing.
 //! - Once a login has expired, its adapter takes no request but another login. A connection that has
 //!   requests under way at that moment answers them at once, and closes.
 
@@ -17,7 +19,7 @@ use millrace_state::access::User;
 use super::input::{REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
 use super::session::{Session, Transport};
 use crate::security::oauth::JwtError;
-use crate::security::{Logins, Nameless};
+use crate::security::{Logins, Nameless, SignatureError, Verdict};
 
 impl Session {
     /// The user with this name, for a mechanism that needs its secret before the proof.
@@ -122,6 +124,80 @@ impl Session {
         verdict.map(|bearer| bearer.name)
     }
 
+    /// Whether a request that has no signature may be served: with authentication off, or by the
+    /// client's certificate.
+    pub fn admit_unsigned(&self) -> Result<(), SignatureError> {
+        if self.must_log_in() || self.login.is_by_signature.get() {
+            self.control.note_denial();
+            return Err(SignatureError::Missing);
+        }
+        Ok(())
+    }
+
+    /// Whether a signed request may be served, as the user who signed it. A failure returns after its delay.
+    pub async fn log_in_by_signature(&self, verdict: Verdict) -> Result<(), SignatureError> {
+        let proven = verdict.claimed.as_ref().filter(|_| verdict.is_proven);
+        match proven.zip(self.signer()) {
+            Some((user, signer))
+                if user.name == signer.name && user.secret.signing == signer.secret.signing =>
+            {
+                Ok(())
+            }
+            // Boxed, or every request would carry room for it.
+            _ => Box::pin(self.change_signer(verdict)).await,
+        }
+    }
+
+    fn signer(&self) -> Option<Arc<User>> {
+        (self.control.user()).filter(|_| self.login.is_by_signature.get())
+    }
+
+    async fn change_signer(&self, verdict: Verdict) -> Result<(), SignatureError> {
+        let (began, claimed) = (self.caller.host().now(), verdict.claimed);
+        if let Some(user) = &claimed {
+            self.logins().wait_while_locked_out(self.peer, user).await;
+        }
+        // The secret may have changed meanwhile.
+        let is_current = |user: &Arc<User>| {
+            (self.find_user(&user.name))
+                .is_some_and(|now| now.secret.signing == user.secret.signing)
+        };
+        let Some(user) = claimed
+            .clone()
+            .filter(|user| verdict.is_proven && is_current(user))
+        else {
+            let name = claimed.as_ref().map(|user| &*user.name);
+            let cause = match &claimed {
+                None => "no user has the name in its access key",
+                Some(user) if user.secret.signing.is_none() => "the user has no signing secret",
+                Some(_) => "its signature is wrong",
+            };
+            self.control.note_failed_login(name);
+            (self
+                .logins()
+                .fail(self.peer, claimed.as_deref(), Some(cause), began))
+            .await;
+            return Err(SignatureError::Wrong(
+                "the access key or the signature is wrong",
+            ));
+        };
+        match self.signer() {
+            // The requests that are under way would go on with the new user's rights.
+            Some(signer) if signer.name != user.name => Err(SignatureError::Wrong(
+                "another user has logged in on this connection; each needs its own",
+            )),
+            Some(_) => Ok(()),
+            None => {
+                self.set_login(Some(Login::by_signature(user)), None);
+                // Each request proves it anew.
+                self.login.set_expiry(None);
+                self.login.is_by_signature.set(true);
+                self.logins().count_success();
+                Ok(())
+            }
+        }
+    }
+
     /// Leaves the caller anonymous, and waits out the delay of a login that `began` then.
     pub async fn fail_login(&self, cause: &str, began: Duration) {
         self.set_login(None, None);
@@ -164,7 +240,7 @@ impl Session {
     }
 
     fn begin_login(&self) -> Duration {
-        if self.transport == Transport::Plain {
+        if self.transport.get() == Transport::Plain {
             self.logins().note_clear_token(self.peer);
         }
         self.caller.host().now()

@@ -15,12 +15,14 @@ pub(super) struct LoginTerms {
     /// Why the certificate that the client showed gave it no name.
     nameless: Option<Nameless>,
     is_by_certificate: bool,
+    is_by_signature: bool,
 }
 
 pub(super) struct LoginState {
     pub(super) expires_at: Cell<Option<Duration>>,
     pub(super) nameless: Cell<Option<Nameless>>,
     pub(super) is_by_certificate: Cell<bool>,
+    pub(super) is_by_signature: Cell<bool>,
     pub(super) expiry_changed: Signal,
 }
 
@@ -30,6 +32,7 @@ impl LoginState {
             expires_at: Cell::new(None),
             nameless: Cell::new(terms.nameless),
             is_by_certificate: Cell::new(terms.is_by_certificate),
+            is_by_signature: Cell::new(terms.is_by_signature),
             expiry_changed: Signal::default(),
         };
         state.set_expiry(terms.expires_at);
@@ -41,6 +44,7 @@ impl LoginState {
             expires_at: self.expires_at.get(),
             nameless: self.nameless.get(),
             is_by_certificate: self.is_by_certificate.get(),
+            is_by_signature: self.is_by_signature.get(),
         }
     }
 

@@ -15,6 +15,7 @@
 //!
 //! - A frame's header is always read. A large frame reserves its whole size before its body is.
 //! - Until its client has logged in, a connection takes only small frames, under a deadline.
+//!   `signed_frames` has the exception, for protocols in which the frame itself is the login.
 //! - A full budget or pipeline, or an exceeded quota, stops the reading; nothing else grows.
 //! - A connection whose requests keep going to one other shard moves there, once it has nothing
 //!   outstanding.
@@ -38,13 +39,14 @@ mod scrapers;
 mod send_queue;
 mod serve;
 mod session;
+mod signed_frames;
 mod socket;
 mod spill;
 mod take_place;
 mod timeouts;
 mod writer;
 
-pub use adapter::{Adapter, Frame, FrameRejection, PendingReply, Violation};
+pub use adapter::{Adapter, Frame, FrameRejection, PendingReply, Refuse, SignedFrames, Violation};
 pub use connections::Connections;
 pub use counters::{AdapterCounters, Counters};
 pub(crate) use input::SMALL_BYTES;

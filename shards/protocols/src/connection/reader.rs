@@ -17,6 +17,7 @@ use super::input::{FIRST_REQUEST_BYTES, Input, REQUEST_OVERHEAD_BYTES, SMALL_BYT
 use super::pipeline::{Kind, Pipeline};
 use super::reply::Reply;
 use super::session::Session;
+use super::signed_frames::{FirstFrame, read_first};
 use super::socket::Socket;
 
 /// Stock clients' requests stay within this on their default settings.
@@ -125,8 +126,32 @@ impl<'a> Reader<'a> {
         session.control.note_arrival(self.pipeline.depth());
         let cost = frame.bytes + frame.expanded_bytes;
         let is_small = cost <= SMALL_BYTES;
-        if let Some(why) = self.check_size(frame) {
+        let signed = adapter.signed_frames();
+        if let Some(why) = self.check_size(frame, signed.is_some()) {
             return self.discard(adapter, frame, why).await;
+        }
+        let mut first_permit = None;
+        if let Some(protocol) = signed.filter(|_| !is_small && session.must_log_in()) {
+            // The login may have ended while the connection waited for this frame.
+            since.set(since.get().or(session.now()));
+            // Boxed, or every connection would carry room for it.
+            match Box::pin(read_first(
+                session,
+                self.socket,
+                self.input,
+                frame,
+                protocol,
+            ))
+            .await?
+            {
+                FirstFrame::Proven(permit) => first_permit = Some(permit),
+                FirstFrame::Malformed(violation) => return Err(violation.into()),
+                FirstFrame::Refused(reply) => {
+                    self.answer(reply).await;
+                    return Ok(frame.bytes);
+                }
+            }
+            since.set(None);
         }
         while frame.bytes <= SMALL_BYTES && self.input.unread().len() < frame.bytes {
             self.fill_small().await?;
@@ -150,7 +175,9 @@ impl<'a> Reader<'a> {
         };
         let permit = Rc::new(budget.reserve(reserved).await);
         let buffer_permit = (!is_small).then(|| permit.split(buffer_bytes));
-        self.input.widen(frame.bytes, &resources.spares);
+        if first_permit.take().is_none() {
+            self.input.widen(frame.bytes, &resources.spares);
+        }
         while self.input.unread().len() < frame.bytes {
             session.timeouts.body_since.set(session.now());
             self.fill().await?;
@@ -289,10 +316,10 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn check_size(&self, frame: Frame) -> Option<FrameRejection> {
+    fn check_size(&self, frame: Frame, may_log_in: bool) -> Option<FrameRejection> {
         let (session, options) = (self.session, self.session.resources.api.options());
         let cost = frame.bytes + frame.expanded_bytes;
-        if cost > SMALL_BYTES && session.must_log_in() {
+        if cost > SMALL_BYTES && !may_log_in && session.must_log_in() {
             session.control.note_denial();
             return Some(FrameRejection::Anonymous);
         }
@@ -362,9 +389,14 @@ impl<'a> Reader<'a> {
             self.fill().await?;
             yield_now().await;
         }
+        self.answer(reply).await;
+        Ok(frame.bytes)
+    }
+
+    /// Replies to a frame that was not served.
+    async fn answer(&mut self, reply: Reply) {
         self.session.timeouts.frame_since.set(None);
         self.wait_for_pipeline(|pipeline| !pipeline.is_full()).await;
         self.enqueue(PendingReply::Write(reply.ready()), None, 0);
-        Ok(frame.bytes)
     }
 }

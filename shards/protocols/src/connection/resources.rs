@@ -15,6 +15,8 @@ use crate::security::Logins;
 
 const SMALL_FRAMES_BYTES: usize = 2 << 20;
 const REPLIES_BYTES: usize = 4 << 20;
+/// RocketMQ's largest message by default is 4 MiB.
+const UNPROVEN_FRAMES_BYTES: usize = 6 << 20;
 
 pub(super) struct Resources {
     pub api: Rc<Api>,
@@ -37,6 +39,8 @@ pub(super) struct Budgets {
     pub proven_frames: Rc<Budget>,
     /// Small frames that have fully arrived. Partial frames cannot take from it.
     pub small_frames: Rc<Budget>,
+    /// Large frames that are yet to prove, by their signatures, that a user sent them.
+    pub unproven_frames: Rc<Budget>,
     /// Large replies whose clients are not reading fast enough.
     pub blocked: Rc<Budget>,
     /// Unordered replies and pushed frames that bring no permit of their own.
@@ -55,6 +59,7 @@ impl Budgets {
             proven_frames: memory.budget(frames / 8),
             blocked: memory.budget(options.share_bytes(Share::Replies) - 2 * options.reply_bytes()),
             small_frames: Budget::new(SMALL_FRAMES_BYTES),
+            unproven_frames: Budget::new(UNPROVEN_FRAMES_BYTES),
             replies: Budget::new(REPLIES_BYTES),
         }
     }

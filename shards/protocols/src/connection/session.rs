@@ -1,7 +1,7 @@
 //! One connection, as its adapter sees it: its caller, its logins and its own state.
 
 use std::any::Any;
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -82,7 +82,7 @@ pub struct Session {
     pub(super) send_queue: Rc<SendQueue>,
     pub(super) buffers: Rc<Buffers>,
     pub(super) login: LoginState,
-    pub(super) transport: Transport,
+    pub(super) transport: Cell<Transport>,
     state: RefCell<Option<Box<dyn Any + Send>>>,
     streak_needed: u32,
 }
@@ -111,7 +111,7 @@ impl Session {
             queued_frames: QueuedFrames::default(),
             login: LoginState::new(client.login_terms),
             place: RefCell::new(client.place),
-            transport: client.transport,
+            transport: Cell::new(client.transport),
             state: RefCell::new(client.state),
             streak_needed: client.streak_needed,
         }
@@ -158,7 +158,7 @@ impl Session {
             listener: self.listener.clone(),
             peer: self.peer,
             local_address: self.local_address,
-            transport: self.transport,
+            transport: self.transport.get(),
             login: self.control.login(),
             login_terms: self.login.terms(),
             streak_needed: self.streak_needed.saturating_mul(4),

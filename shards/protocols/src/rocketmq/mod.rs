@@ -10,4 +10,5 @@ pub mod position;
 pub mod refusal;
 pub mod remoting;
 pub mod send;
+pub mod signatures;
 pub mod topics;

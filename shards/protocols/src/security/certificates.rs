@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_rustls::pki_types::PrivatePkcs8KeyDer;
 use futures_rustls::rustls::ServerConfig;
 use futures_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use millrace_broker::api::pem::{parse_authorities, parse_certificates, parse_key, provider};
@@ -48,10 +49,14 @@ struct Contents {
     client_authority: Option<Vec<u8>>,
 }
 
-/// The last set of files that worked.
+/// The last set of files that worked, or a throwaway certificate.
 pub struct Certificates {
-    settings: TlsSettings,
     config: Arc<ServerConfig>,
+    files: Option<Files>,
+}
+
+struct Files {
+    settings: TlsSettings,
     /// What the last check read, whether or not it worked.
     last_read: Result<Contents, TlsError>,
     checked_at: Instant,
@@ -61,7 +66,7 @@ pub struct Certificates {
 
 impl std::fmt::Debug for Certificates {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.settings.fmt(formatter)
+        self.settings().fmt(formatter)
     }
 }
 
@@ -71,22 +76,49 @@ impl Certificates {
         let contents = read_all(&settings)?;
         Ok(Self {
             config: configure(&settings, &contents)?,
-            settings,
-            last_read: Ok(contents),
-            checked_at: Instant::now(),
-            reloads: Counter::default(),
-            failed_reloads: Counter::default(),
+            files: Some(Files {
+                settings,
+                last_read: Ok(contents),
+                checked_at: Instant::now(),
+                reloads: Counter::default(),
+                failed_reloads: Counter::default(),
+            }),
         })
     }
 
-    pub fn settings(&self) -> &TlsSettings {
-        &self.settings
+    /// One that is made now, for clients that want TLS and check no certificate. It proves nothing.
+    pub fn throwaway() -> Result<Self, String> {
+        let make = || {
+            // Every client of TLS has this curve.
+            let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+            let names = rcgen::CertificateParams::new(["millrace.invalid".to_owned()])?;
+            Ok((names.self_signed(&key)?, key))
+        };
+        let (certificate, key) = make().map_err(|error: rcgen::Error| error.to_string())?;
+        let key = PrivatePkcs8KeyDer::from(key.serialize_der());
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .and_then(|it| {
+                (it.with_no_client_auth())
+                    .with_single_cert(vec![certificate.der().clone()], key.into())
+            })
+            .map_err(|error| error.to_string())?;
+        config.ignore_client_order = true;
+        Ok(Self {
+            config: Arc::new(config),
+            files: None,
+        })
+    }
+
+    /// `None` for a throwaway certificate.
+    pub fn settings(&self) -> Option<&TlsSettings> {
+        self.files.as_ref().map(|files| &files.settings)
     }
 
     /// Has all these sets count their reloads together. With none, there are no such metrics.
     pub fn register<'a>(sets: impl Iterator<Item = &'a mut Self>, registry: &mut Registry) {
         let (reloads, failed_reloads) = (Counter::default(), Counter::default());
-        let mut sets = sets.peekable();
+        let mut sets = sets.filter_map(|set| set.files.as_mut()).peekable();
         if sets.peek().is_some() {
             let help = "Times that changed certificate files were taken into use";
             registry.register("millrace_tls_reloads", help, reloads.clone());
@@ -100,22 +132,26 @@ impl Certificates {
 
     /// For the next handshake. It may read the files, so never call it on a shard.
     pub fn current(&mut self) -> Arc<ServerConfig> {
-        if self.checked_at.elapsed() >= CHECK_PERIOD {
-            self.checked_at = Instant::now();
-            let found = read_all(&self.settings);
-            if found != self.last_read {
-                self.last_read = found;
-                self.reload();
+        if let Some(files) = &mut self.files
+            && files.checked_at.elapsed() >= CHECK_PERIOD
+        {
+            files.checked_at = Instant::now();
+            let found = read_all(&files.settings);
+            if found != files.last_read {
+                files.last_read = found;
+                files.reload(&mut self.config);
             }
         }
         self.config.clone()
     }
+}
 
-    fn reload(&mut self) {
+impl Files {
+    fn reload(&self, current: &mut Arc<ServerConfig>) {
         let contents = self.last_read.as_ref().map_err(TlsError::clone);
         match contents.and_then(|contents| configure(&self.settings, contents)) {
             Ok(config) => {
-                self.config = config;
+                *current = config;
                 self.reloads.inc();
                 tracing::info!(
                     key = self.settings.certificate.key,

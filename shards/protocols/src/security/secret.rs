@@ -72,6 +72,7 @@ pub(super) fn hash_salted(token: &[u8], salt: [u8; 16], iterations: u32) -> Secr
     Secret {
         sha256: Some(credential(Hash::Sha256)),
         sha512: Some(credential(Hash::Sha512)),
+        signing: None,
     }
 }
 

@@ -26,7 +26,8 @@ const CHUNK_BYTES: usize = 128 << 10;
 const READ_BYTES_MIN: usize = 4 << 10;
 /// Decrypting this much takes under a tenth of a millisecond.
 const READ_BYTES_MAX: usize = 512 << 10;
-const HANDSHAKE_RECORD: u8 = 0x16;
+/// The first byte that a client of TLS sends.
+pub const HANDSHAKE_RECORD: u8 = 0x16;
 
 thread_local! {
     /// A chunk, with room for its records' headers and for what rustls had queued.
@@ -235,9 +236,11 @@ async fn receive(socket: &mut (impl AsyncRead + Unpin + ?Sized)) -> io::Result<V
     Ok(received)
 }
 
-/// Shakes hands as the server. The shard moves the bytes, and `worker` does the cryptography.
+/// Shakes hands as the server. The shard moves the bytes, and `worker` does the cryptography. With
+/// `alpn`, a client that names its protocols must name that one.
 pub async fn accept(
     worker: &Worker<Certificates>,
+    alpn: Option<&'static [u8]>,
     socket: &mut (impl AsyncRead + AsyncWrite + Unpin + ?Sized),
 ) -> io::Result<Tls> {
     let mut begun: Option<Tls> = None;
@@ -254,7 +257,13 @@ pub async fn accept(
         let step = worker.run(move |certificates| {
             let mut tls = match begun {
                 Some(tls) => tls,
-                None => Tls::server(certificates.current())?,
+                None => {
+                    let mut config = certificates.current();
+                    if let Some(alpn) = alpn {
+                        Arc::make_mut(&mut config).alpn_protocols = vec![alpn.into()];
+                    }
+                    Tls::server(config)?
+                }
             };
             let verdict = tls.take_handshake(&received);
             io::Result::Ok((tls, verdict))

@@ -123,6 +123,7 @@ commands! { |call, Input { payload, request, permit, round_robin }, fields|
     LIST_USERS [ListUsers] => users::list(call);
     CHANGE_USER [ChangeUser] => users::change(call, fields);
     SET_TOKEN [SetToken] => users::set_token(call, fields);
+    SET_SIGNING_SECRET [ChangeUser] => users::set_signing_secret(call, fields);
     LIST_ACLS [ListUsers] => acls::list(call, fields);
     CHANGE_ACLS [AddAcls] => acls::change(call, fields);
     LIST_QUOTAS [ListQuotas] => quotas::list(call);

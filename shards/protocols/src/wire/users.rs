@@ -1,9 +1,11 @@
-//! LIST_USERS, CHANGE_USER and SET_TOKEN.
+//! LIST_USERS, CHANGE_USER, SET_TOKEN and SET_SIGNING_SECRET.
 
 use std::sync::Arc;
 
 use millrace_broker::api::{ChangeUser, ListUsers, ListedUser, SetToken, UserAction};
-use millrace_state::access::{Permissions, Quotas, TOKEN_BYTES_MAX, UserEdit, check_user_name};
+use millrace_state::access::{
+    Permissions, Quotas, SigningSecret, TOKEN_BYTES_MAX, UserEdit, check_user_name,
+};
 use millrace_state::{Error, Operation, settings};
 use millrace_wire::v2::extension::{UserDescription, UserList};
 use millrace_wire::v2::{Fields, TypedError};
@@ -25,6 +27,7 @@ pub(super) fn list(call: &Call) -> Handled {
             permissions: user.permissions.iter().map(|it| it.name().into()).collect(),
             configured: user.is_configured,
             has_token: !user.credentials.is_empty(),
+            has_signing_secret: user.has_signing_secret,
             write_quota: user.quotas.write,
             read_quota: user.quotas.read,
         };
@@ -132,4 +135,19 @@ pub(super) fn set_token(call: &Call, fields: Fields<'_, '_>) -> Handled {
         call.send(set).await?;
         Ok(call.line(|line| _ = line.field("name", name)))
     })
+}
+
+pub(super) fn set_signing_secret(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    let name = name(fields)?;
+    let secret = match fields.required_text("action")? {
+        "set" => Some(fields.required_bytes("new_secret")?),
+        "remove" => None,
+        _ => return Err(fields.invalid("action").into()),
+    };
+    if secret.is_some_and(|it| !(1..=TOKEN_BYTES_MAX).contains(&it.len())) {
+        let reason = format!("a signing secret is 1 to {TOKEN_BYTES_MAX} bytes");
+        return Err(fields.invalid("new_secret").with_reason(reason).into());
+    }
+    let edit = UserEdit::SigningSecret(secret.map(SigningSecret::new));
+    call.barrier(async move |call| send(&call, name, UserAction::Amend(vec![edit])).await)
 }

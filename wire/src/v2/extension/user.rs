@@ -18,6 +18,9 @@ pub struct UserDescription {
     /// Without one, it logs in only by certificate or JWT.
     #[serde(default = "always")]
     pub has_token: bool,
+    /// Whether RocketMQ's clients can sign their requests as this user.
+    #[serde(default)]
+    pub has_signing_secret: bool,
 }
 
 /// Older brokers' users all have a token.

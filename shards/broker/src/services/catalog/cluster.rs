@@ -18,6 +18,8 @@ pub(super) struct ChangeCluster(ClusterChange, Principal);
 impl Call for ChangeCluster {
     const OP: Op = Op(4);
     const IS_FOR_CATALOG: bool = true;
+    /// A late copy could undo a later change.
+    const IS_REPEATABLE: bool = false;
     type Reply = ();
 
     fn serve(self, router: &Rc<Router>, _: LaneId, responder: Responder<()>) {

@@ -51,6 +51,11 @@ impl Call for ChangeQueueGroup {
     const IS_FOR_CATALOG: bool = true;
     type Reply = QueueGroupId;
 
+    /// A late copy of an operator's change could undo a later one.
+    fn is_repeatable(&self) -> bool {
+        !matches!(self.change, GroupChange::Configure { .. })
+    }
+
     fn serve(self, router: &Rc<Router>, _: LaneId, responder: Responder<QueueGroupId>) {
         Controller::serve(router, responder, async move |controller| {
             controller.change_queue_group(&self, None).await
@@ -69,6 +74,10 @@ impl Call for ChangeQueueGroupForUser {
     const OP: Op = Op(96);
     const IS_FOR_CATALOG: bool = true;
     type Reply = QueueGroupId;
+
+    fn is_repeatable(&self) -> bool {
+        self.call.is_repeatable()
+    }
 
     fn serve(self, router: &Rc<Router>, _: LaneId, responder: Responder<QueueGroupId>) {
         Controller::serve(router, responder, async move |controller| {

@@ -29,6 +29,8 @@ pub(super) struct ChangeQuotas {
 impl Call for ChangeQuotas {
     const OP: Op = Op(170);
     const IS_FOR_CATALOG: bool = true;
+    /// A late copy could undo a later change.
+    const IS_REPEATABLE: bool = false;
     type Reply = Results;
 
     fn serve(self, router: &Rc<Router>, _: LaneId, responder: Responder<Results>) {

@@ -10,9 +10,13 @@ use super::call::{Call, ReplyTo, frame};
 use super::counters::Counters;
 use super::requests::{self, REQUESTS, SEND, SEND_BATCH, SEND_SHORT};
 use super::sends;
-use crate::connection::{Adapter, Frame, FrameRejection, PendingReply, Reply, Session, Violation};
+use crate::connection::{
+    Adapter, Frame, FrameRejection, PendingReply, Refuse, Reply, Session, SignedFrames, Violation,
+};
 use crate::guess::guess_protocol;
 use crate::rocketmq::refusal::Refusal;
+use crate::rocketmq::signatures;
+use crate::security::{Signature, SignatureError};
 
 #[derive(Default)]
 pub struct Remoting {
@@ -42,17 +46,17 @@ impl Adapter for Remoting {
     }
 
     fn refuse(&self, unread: &[u8], why: FrameRejection) -> Result<Reply, Violation> {
-        let (request, _) = Command::decode_header(unread)?;
-        if request.is_oneway() || request.is_reply() {
-            return Ok(Reply::default());
-        }
-        let reply = match why {
-            FrameRejection::TooLarge(key, bytes_max) => Command::reply(code::BAD_MESSAGE)
-                .with_remark(format!("the request is over {bytes_max} bytes; see {key}")),
-            FrameRejection::Anonymous => Command::reply(code::NO_PERMISSION)
-                .with_remark("this broker has users; give an access key and its secret"),
+        let refusal = match why {
+            FrameRejection::TooLarge(key, bytes_max) => {
+                Refusal::too_large(format!("the request is over {bytes_max} bytes; see {key}"))
+            }
+            FrameRejection::Anonymous => SignatureError::Missing.into(),
         };
-        Ok(frame(reply, request.opaque))
+        Ok(prepare_refusal(unread)?(refusal))
+    }
+
+    fn signed_frames(&self) -> Option<&'static dyn SignedFrames> {
+        Some(&Signed)
     }
 
     async fn serve(
@@ -81,7 +85,7 @@ impl Adapter for Remoting {
                 let remark = format!("request type {} is not supported", request.code);
                 return Err(Refusal::new(code::UNKNOWN_REQUEST, remark));
             }
-            admit(session).await?;
+            signatures::check_request(session, &request, body).await?;
             if matches!(request.code, SEND | SEND_SHORT | SEND_BATCH) {
                 return sends::serve(&to, &request, body, permit).await;
             }
@@ -95,7 +99,37 @@ impl Adapter for Remoting {
     }
 }
 
-/// What every request must pass before its fields are read.
-async fn admit(session: &Session) -> Result<(), Refusal> {
-    Ok(session.caller.wait_for_rights().await?)
+/// What answers a frame that is not kept, given its `start`.
+fn prepare_refusal(start: &[u8]) -> Result<impl FnOnce(Refusal) -> Reply + use<>, Violation> {
+    let (request, _) = Command::decode_header(start)?;
+    let (opaque, is_silent) = (request.opaque, request.is_oneway() || request.is_reply());
+    Ok(move |Refusal { code, remark, .. }| match is_silent {
+        true => Reply::default(),
+        false => frame(Command::reply(code).with_remark(remark), opaque),
+    })
+}
+
+struct Signed;
+
+impl SignedFrames for Signed {
+    fn begin_signature(
+        &self,
+        session: &Session,
+        start: &[u8],
+    ) -> Result<(Signature, usize), SignatureError> {
+        let signed = Command::decode_header(start)
+            .ok()
+            .and_then(|(request, body)| {
+                Some((
+                    signatures::begin(session, &request)?,
+                    start.len() - body.len(),
+                ))
+            });
+        signed.ok_or(SignatureError::Missing)
+    }
+
+    fn prepare_refusal(&self, start: &[u8]) -> Result<Refuse, Violation> {
+        let refuse = prepare_refusal(start)?;
+        Ok(Box::new(move |why| refuse(why.into())))
+    }
 }
