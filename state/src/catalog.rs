@@ -30,8 +30,9 @@ pub use crate::definition::{Definition, Placement, Topic};
 /// Counters jump by this much after a forced recovery, because lanes may know ids and partition
 /// changes that the surviving catalog never saw.
 const RECOVERY_ID_GAP: u64 = 1 << 20;
-/// The longest chain of dead-letter topics that is followed. Reused names can form a cycle.
-const SOURCE_CHAIN_MAX: usize = 16;
+/// The most sources of a dead-letter topic, and of those in turn, that are followed. Its own come
+/// first, and always fit.
+const SOURCE_CHAIN_MAX: usize = 256;
 const RECENT_CHANGES_MAX: usize = 4096;
 /// The first protocol in which the catalog records who caused a dead-letter topic to be made.
 pub const TOPIC_OWNER_PROTOCOL: u16 = 3;
@@ -189,7 +190,7 @@ pub struct Catalog {
     intents: OrdMap<u64, Arc<Intent>>,
     by_name: OrdMap<Arc<str>, Arc<Topic>>,
     by_id: OrdMap<TopicId, Arc<Topic>>,
-    /// Each dead-letter topic, after the name of its source.
+    /// Each dead-letter topic, after the name of each of its sources.
     by_source: OrdSet<(Arc<str>, TopicId)>,
     short_ids: ShortIds,
     recent: RecentChanges,
@@ -464,7 +465,10 @@ impl Catalog {
             self.intents.remove(&sequence);
             if let Some(topic) = &intent.definition {
                 let is_restricted = topic.settings.auth_policy != AuthPolicy::Open;
-                self.counters.access_version += u64::from(is_restricted);
+                let old = self.by_id.get(&topic.id);
+                let gains_source =
+                    old.is_some_and(|it| it.dead_letters_of != topic.dead_letters_of);
+                self.counters.access_version += u64::from(is_restricted || gains_source);
                 self.insert(topic.clone());
             }
         }
@@ -516,8 +520,8 @@ impl Catalog {
         }
         self.short_ids.add(&topic);
         self.topic_bytes += ShortIds::RUN_BYTES;
-        if let Some((source, _)) = &topic.dead_letters_of {
-            self.by_source.insert((source.as_str().into(), topic.id));
+        for source in topic.sources() {
+            self.by_source.insert((source.into(), topic.id));
         }
     }
 
@@ -525,8 +529,8 @@ impl Catalog {
         self.settings.remove(topic);
         self.topic_bytes -= topic.bytes() + ShortIds::RUN_BYTES;
         self.short_ids.remove(topic);
-        if let Some((source, _)) = &topic.dead_letters_of {
-            self.by_source.remove(&(source.as_str().into(), topic.id));
+        for source in topic.sources() {
+            self.by_source.remove(&(source.into(), topic.id));
         }
     }
 
@@ -598,13 +602,24 @@ impl Catalog {
         }
     }
 
-    /// `topic`, then its source if it is a dead-letter topic, and so on.
+    /// `topic`, then its sources if it is a dead-letter topic, and so on.
     pub(crate) fn source_chain<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = &'a Topic> {
-        let source = |topic: &&'a Topic| {
-            let (name, _) = topic.dead_letters_of.as_ref()?;
-            self.topic(name).ok().map(Arc::as_ref)
-        };
-        std::iter::successors(Some(topic), source).take(SOURCE_CHAIN_MAX)
+        let sources = topic.dead_letters_of.as_ref();
+        let sources = sources.map_or_else(Vec::new, |_| self.sources_of(topic));
+        std::iter::once(topic).chain(sources)
+    }
+
+    fn sources_of<'a>(&'a self, topic: &'a Topic) -> Vec<&'a Topic> {
+        let (mut found, mut next, mut followed) = (Vec::new(), Some(topic), 0);
+        // Reused names can form a cycle.
+        let mut seen = BTreeSet::from([&*topic.name]);
+        while let Some(copies) = next.filter(|_| seen.len() < SOURCE_CHAIN_MAX) {
+            let new = copies.sources().filter(|name| seen.insert(name));
+            found.extend(new.filter_map(|name| self.by_name.get(name).map(Arc::as_ref)));
+            next = found.get(followed).copied();
+            followed += 1;
+        }
+        found
     }
 
     /// The dead-letter topics of `source`, with access lists that allow exactly the users who are

@@ -12,6 +12,9 @@ use crate::settings::{Given, Settings};
 /// A node of a [`Given`], which holds at least half a dozen settings.
 const NODE_BYTES: usize = 640;
 
+/// Between the names of a dead-letter topic's sources.
+pub(crate) const SOURCE_SEPARATOR: &str = ",";
+
 /// Where a partition lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
@@ -32,8 +35,16 @@ pub struct Definition {
     pub truncated_revision: Option<u64>,
     pub partitions: Vec<Placement>,
     pub given: Arc<Given>,
-    /// Set for a dead-letter topic, to the names of the topic and the group that it serves.
+    /// Set for a dead-letter topic, to its [`Definition::sources`] and the group that it serves.
     pub dead_letters_of: Option<(String, String)>,
+}
+
+impl Definition {
+    /// The names of the topics whose records it holds copies of.
+    pub fn sources(&self) -> impl Iterator<Item = &str> {
+        let lists = self.dead_letters_of.iter();
+        lists.flat_map(|(names, _)| names.split_terminator(SOURCE_SEPARATOR))
+    }
 }
 
 /// A topic's definition, with its settings parsed.
@@ -85,7 +96,7 @@ impl Topic {
     pub fn bytes(&self) -> usize {
         let rows = map_row_bytes::<Arc<str>, usize>() + map_row_bytes::<TopicId, usize>();
         let source = (self.dead_letters_of.as_ref()).map_or(0, |(topic, group)| {
-            rows + 2 * shared_bytes(topic.len()) + heap_bytes(group.len())
+            rows * self.sources().count() + 2 * shared_bytes(topic.len()) + heap_bytes(group.len())
         });
         rows + source
             + shared_bytes(size_of::<Self>())

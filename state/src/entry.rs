@@ -89,6 +89,13 @@ pub enum Change<'a> {
         group: &'a str,
         change: MemberChange,
     },
+    /// Gives a group's locks on these partitions to one consumer, or with `None` frees them.
+    Locks {
+        group: &'a str,
+        #[serde(borrow)]
+        owner: Option<&'a str>,
+        partitions: Vec<PartitionId>,
+    },
 }
 
 impl Change<'_> {
@@ -115,6 +122,7 @@ impl Change<'_> {
             | Self::Clock(_)
             | Self::Compact(_)
             | Self::PartitionPiece(_)
+            | Self::Locks { .. }
             | Self::GroupMembers { .. } => 3,
         }
     }

@@ -28,6 +28,11 @@ const ROW_BYTES: usize = 136;
 /// The most commits that one step puts in the tables.
 const STEP_COMMITS: usize = 256;
 
+/// In place of a leader epoch, marks a [`Commit::is_reset`]. No client can commit it.
+const RESET_EPOCH: i32 = -2;
+/// The first protocol in which no node shows that mark to a client.
+pub const RESET_MARK_PROTOCOL: u16 = 3;
+
 /// A group's position in one partition.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Commit {
@@ -37,7 +42,7 @@ pub struct Commit {
     pub number: u32,
     /// The next offset to read.
     pub offset: Offset,
-    /// As the client gave it, or -1.
+    /// As the client gave it, or negative.
     pub leader_epoch: i32,
     pub metadata: Box<str>,
 }
@@ -53,6 +58,16 @@ impl Commit {
             leader_epoch: -1,
             metadata: Box::default(),
         })
+    }
+
+    /// Whether an operator put it there, and no consumer has started from it yet. RocketMQ's
+    /// consumers can run through a reset, and must not undo it.
+    pub fn is_reset(&self) -> bool {
+        self.leader_epoch == RESET_EPOCH
+    }
+
+    pub fn mark_as_reset(&mut self) {
+        self.leader_epoch = RESET_EPOCH;
     }
 
     fn bytes(&self) -> usize {

@@ -9,6 +9,7 @@ use millrace_model::{LaneId, QueueGroupId};
 use crate::catalog::{Catalog, CatalogEntry};
 use crate::definition::{Definition, Placement, Topic};
 use crate::error::{Error, GroupError, QueueError};
+use crate::group_topics::{self, GroupTopic};
 use crate::offsets::check_group_name;
 use crate::queues::{GroupChange, QueueGroup, QueueSettings};
 use crate::topics::RESERVED_NAME;
@@ -43,8 +44,9 @@ impl Catalog {
     pub fn dead_letter_topic(&self, group: &QueueGroup) -> Option<&Arc<Topic>> {
         let source = self.topic_by_id(group.topic)?;
         let topic = self.topic(&group.settings.dead_letter_topic).ok()?;
-        let (of_topic, of_group) = topic.dead_letters_of.as_ref()?;
-        (*of_topic == source.name && *of_group == group.name).then_some(topic)
+        let (_, of_group) = topic.dead_letters_of.as_ref()?;
+        (topic.sources().any(|name| name == source.name) && *of_group == group.name)
+            .then_some(topic)
     }
 
     /// Where dead letters go from partition `number` on `lane`: to the partition of that number
@@ -127,7 +129,7 @@ impl Catalog {
         Ok(QueuePlan { entries, group })
     }
 
-    fn topics_owned_by(&self, user: &Arc<str>) -> usize {
+    pub(crate) fn topics_owned_by(&self, user: &Arc<str>) -> usize {
         self.dead_letter_owners
             .values()
             .filter(|owner| *owner == user)
@@ -164,9 +166,19 @@ impl Catalog {
         partitions_max: u32,
     ) -> Result<Option<Definition>, Error> {
         let name = &group.settings.dead_letter_topic;
-        let is_taken = self.topic(name).is_ok() || name == RESERVED_NAME;
+        let is_reserved = name == RESERVED_NAME || GroupTopic::Retries.group_of(name).is_some();
+        let is_taken = self.topic(name).is_ok() || is_reserved;
+        // Send-backs may have made it.
+        let is_joined = self.dead_letter_topic(group).is_none()
+            && is_taken
+            && *name == GroupTopic::DeadLetters.name(&group.name);
         let mut definition = match self.dead_letter_topic(group) {
             Some(topic) => topic.definition.clone(),
+            None if is_joined => {
+                self.cluster().check_protocol(group_topics::PROTOCOL)?;
+                let shared = self.topic(name)?.definition.clone();
+                self.with_source(shared, &group.name, source)?
+            }
             None if is_taken || !is_valid_topic_name(name) => {
                 let topic = name.chars().take(256).collect();
                 return Err(QueueError::DeadLetterTopic { topic, is_taken }.into());
@@ -188,7 +200,7 @@ impl Catalog {
         let mut covered = BTreeSet::from_iter(definition.partitions.iter().map(|at| at.lane));
         covered.extend(&added);
         added.extend(lanes().filter(|lane| covered.insert(*lane)));
-        if added.is_empty() {
+        if added.is_empty() && !is_joined {
             return Ok(None);
         }
         self.check_partition_limit(added.len() as u32, partitions_max)?;

@@ -307,7 +307,7 @@ impl Catalog {
     }
 
     /// The lane for each new partition in turn.
-    fn least_loaded_lanes(&self) -> impl Iterator<Item = LaneId> {
+    pub(crate) fn least_loaded_lanes(&self) -> impl Iterator<Item = LaneId> {
         let load = |lane: LaneId| Reverse((self.counters.loads[lane.0 as usize], lane));
         let mut lanes: BinaryHeap<_> = self.lanes().map(load).collect();
         std::iter::from_fn(move || {

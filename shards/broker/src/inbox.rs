@@ -38,6 +38,7 @@ pub fn handlers() -> BTreeMap<Op, Handler> {
         services::clients::calls(),
         services::events::calls(),
         services::groups::calls(),
+        services::pulls::calls(),
         services::queues::calls(),
         services::records::calls(),
         services::halves::calls(),

@@ -16,6 +16,7 @@ use super::trie::{Grants, Node};
 use crate::catalog::Catalog;
 use crate::definition::Topic;
 use crate::error::Operation;
+use crate::group_topics::GroupTopic;
 use crate::settings::AuthPolicy;
 
 const IMPLY_DESCRIBE: Operations = Operations::of(&[Read, Write, Delete, Alter]);
@@ -119,7 +120,20 @@ impl Rights {
 
     /// On the topic, group or transactional id with this name, whether or not that exists.
     pub fn on(&self, resource: ResourceType, name: &str) -> Operations {
-        self.decide(resource, self.grants(resource, |node| node.on(name)))
+        self.decide(resource, self.grants_on(resource, name))
+    }
+
+    fn grants_on(&self, resource: ResourceType, name: &str) -> Grants {
+        let mut grants = self.grants(resource, |node| node.on(name));
+        let is_topic = resource == ResourceType::Topic;
+        // A group's retries go with the group: its readers read them, and nobody else adds to them.
+        if is_topic && let Some(group) = GroupTopic::Retries.group_of(name) {
+            match self.on(ResourceType::Group, &group).has(Read) {
+                true => grants.allowed |= Operations::one(Read),
+                false => grants.denied |= Operations::one(Write),
+            }
+        }
+        grants
     }
 
     /// On every name with this prefix.
@@ -151,9 +165,8 @@ impl Rights {
     pub fn passes(&self, catalog: &Catalog, topic: &Topic, operation: Operation) -> bool {
         catalog.source_chain(topic).all(|topic| {
             topic.settings.allows(operation, self.user())
-                && topic.dead_letters_of.as_ref().is_none_or(|(source, _)| {
-                    self.on(ResourceType::Topic, source).has(operation.into())
-                })
+                && (topic.sources())
+                    .all(|source| self.on(ResourceType::Topic, source).has(operation.into()))
         })
     }
 
@@ -169,7 +182,7 @@ impl Rights {
         if catalog.source_chain(topic).all(is_open) {
             return false;
         }
-        let grants = self.grants(ResourceType::Topic, |node| node.on(&topic.name));
+        let grants = self.grants_on(ResourceType::Topic, &topic.name);
         let is_let_in = |operation: Operation| {
             (grants.allowed).has_any(Operations::of(&[operation.into(), Describe]))
                 && catalog.authorize(topic, operation, self.user()).is_ok()

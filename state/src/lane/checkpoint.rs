@@ -13,6 +13,7 @@ use crate::compaction::Compacted;
 use crate::filter::Filter;
 use crate::groups::Group;
 use crate::held::{self, HeldRecords};
+use crate::locks::LockKey;
 use crate::offsets::{self, Offsets};
 use crate::partitions::Partition;
 use crate::producers::{History, Pair};
@@ -40,6 +41,8 @@ enum Row {
     GroupFilter(String, Filter),
     Clock(Arc<Clock>),
     Compacted(PartitionId, Compacted),
+    /// With its owner.
+    Lock(LockKey, Arc<str>),
 }
 
 impl LaneState {
@@ -79,6 +82,7 @@ impl LaneState {
                 .chain(groups.map(|(name, group)| Row::Group(name.to_string(), group)))
                 .chain(filters.map(|(name, filter)| Row::GroupFilter(name.to_string(), filter)))
                 .chain(self.queues.into_rows().map(Row::Queue))
+                .chain((self.locks.into_rows()).map(|(key, owner)| Row::Lock(key, owner)))
                 .chain(
                     once(self.streams)
                         .flat_map(Streams::into_rows)
@@ -126,6 +130,7 @@ impl LaneState {
                 Row::Transaction(row) => {
                     row.restore(&mut self.transactions, &mut self.participants)?;
                 }
+                Row::Lock((id, group), owner) => self.locks.apply(&group, Some(&owner), &[id]),
                 Row::Streams(row) => self.streams.restore(row),
                 Row::Upgraded(id) => self.producers.upgraded_after = Some(id),
                 Row::Offsets(row) => {

@@ -15,6 +15,7 @@ use crate::footprint::{Footprint, Kind};
 use crate::groups::Groups;
 use crate::held::{HeldChange, HeldRecords};
 use crate::kafka_groups;
+use crate::locks::Locks;
 use crate::offsets::{Commit, OffsetChange, Offsets};
 use crate::partitions::{PARTITION_BYTES, PartitionChange, Partitions};
 use crate::producers::{Decision, Producer, Producers, Verdict, Write};
@@ -46,6 +47,7 @@ pub struct LaneState {
     participants: Participants,
     held: HeldRecords,
     streams: Streams,
+    locks: Locks,
 }
 
 /// Where an applied record batch lies in its partition.
@@ -123,6 +125,10 @@ impl LaneState {
 
     pub fn offsets(&self) -> &Offsets {
         &self.offsets
+    }
+
+    pub fn locks(&self) -> &Locks {
+        &self.locks
     }
 
     pub fn kafka_groups(&self) -> &kafka_groups::Records {
@@ -215,7 +221,8 @@ impl LaneState {
             self.partitions.count() * PARTITION_BYTES + self.compactions.bytes();
         footprint[Kind::Producers] = self.producers.bytes();
         footprint[Kind::Commits] = self.offsets.bytes();
-        footprint[Kind::Groups] = self.groups.bytes() + self.kafka_groups.bytes();
+        footprint[Kind::Groups] =
+            self.groups.bytes() + self.kafka_groups.bytes() + self.locks.bytes();
         self.queues.count_bytes(&mut footprint);
         self.transactions.count_bytes(&mut footprint);
         self.participants.count_bytes(&mut footprint);
@@ -231,6 +238,7 @@ impl LaneState {
             .chain(self.producers.dismantle())
             .chain(self.queues.dismantle())
             .chain(self.offsets.dismantle())
+            .chain(self.locks.dismantle())
             .chain(self.transactions.dismantle())
             .chain(once(self.kafka_groups).map(drop))
             .chain(once(self.groups).map(drop))
@@ -322,6 +330,11 @@ impl LaneState {
             Change::GroupMembers { group, change } => {
                 self.change_groups(&[group], |own| own.groups.change_members(group, change))
             }
+            Change::Locks {
+                group,
+                owner,
+                partitions,
+            } => self.locks.apply(group, *owner, partitions),
             Change::GroupFilter { group, filter } => self.groups.put_filter(group, filter.clone()),
             Change::ResetQueue { queue, offset } => {
                 self.queues.reset(*queue, *offset, &self.partitions)

@@ -102,6 +102,16 @@ pub use crate::services::clients::{
     SubscriptionInfo, Undelivered,
 };
 
+// Consumers that pull.
+mod copies;
+mod pulls;
+
+pub use copies::PublishCopy;
+pub use groups::ResetGroupOffsets;
+pub use pulls::{BeginPull, GroupQueue, Lock, SettleOffset};
+
+pub use crate::services::pulls::{LockAction, Pulling};
+
 // Transactions.
 mod transactions;
 mod transactions_admin;

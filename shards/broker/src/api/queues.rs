@@ -86,7 +86,7 @@ impl Request for Pop<'_> {
 }
 
 /// One who may create any topic has no limit of its own on dead-letter topics.
-fn queue_user(scope: &Scope) -> Option<QueueUser> {
+pub(super) fn queue_user(scope: &Scope) -> Option<QueueUser> {
     Some(QueueUser {
         name: scope.principal().name?,
         owns_topics: !scope.rights().on_cluster().has(AclOperation::Create),

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use super::backup::Sources;
 use super::catalog::CatalogServices;
 use super::clients::Clients;
+use super::pulls::{LockTable, PullTracker};
 use super::queues::QueueService;
 use super::records::{Appender, Fetcher, Validator};
 use super::transactions::Transactions;
@@ -18,6 +19,7 @@ pub struct Services {
     pub fetcher: Rc<Fetcher>,
     // groups
     pub clients: Rc<Clients>,
+    pub pulls: Rc<PullTracker>,
     pub transactions: Rc<Transactions>,
     // queues
     pub queues: QueueService,
@@ -50,6 +52,7 @@ impl Services {
             fetcher,
             // groups
             clients: Clients::new(&router.context),
+            pulls: PullTracker::new(router),
             transactions,
             // queues
             queues,
@@ -73,6 +76,8 @@ pub fn attach_features(lane: &Rc<Lane>) -> (Features, Rc<dyn AppendSink>) {
     let events = super::events::attach(lane, &mut features, reader, appender);
 
     let groups = super::groups::attach(lane, &mut features);
+
+    features.add(LockTable::attach(lane));
 
     super::transactions::attach(lane, groups, &mut features);
 

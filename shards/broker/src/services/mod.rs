@@ -10,6 +10,7 @@ pub mod groups;
 pub mod halves;
 pub mod key_search;
 mod pending;
+pub mod pulls;
 pub mod queues;
 pub mod records;
 pub mod search;

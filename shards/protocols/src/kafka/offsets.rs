@@ -247,7 +247,7 @@ fn position(committed: Option<Committed>) -> (i64, i32, StrBytes) {
     match committed {
         Some(committed) => (
             committed.offset.0.try_into().unwrap_or(i64::MAX),
-            committed.leader_epoch,
+            committed.leader_epoch.max(-1),
             text(&*committed.metadata),
         ),
         None => (-1, -1, StrBytes::default()),

@@ -30,6 +30,8 @@ const NOT_KEPT: [&str; 7] = [
 ];
 /// Left free in a delivered message's properties, for a receipt and for those of a retry.
 const SPARE_PROPERTY_BYTES: usize = 768;
+/// The part of that for a retry.
+const RETRY_PROPERTY_BYTES: usize = 256;
 /// What a message that is sent may have, so that all of them can be delivered.
 const KEPT_PROPERTY_BYTES_MAX: usize = PROPERTIES_BYTES_MAX - SPARE_PROPERTY_BYTES;
 /// No more could be properties, and a record may have millions.
@@ -87,7 +89,11 @@ impl<'a> Message<'a> {
         let properties = &mut message.properties;
         let mut add = |name: &str, value: &str| {
             let bytes = properties.as_str().len() + name.len() + value.len() + 2;
-            _ = bytes <= KEPT_PROPERTY_BYTES_MAX && properties.push(name, value);
+            let spare = match name {
+                property::RETRY_TOPIC | property::ORIGIN_MESSAGE_ID => RETRY_PROPERTY_BYTES,
+                _ => 0,
+            };
+            _ = bytes <= KEPT_PROPERTY_BYTES_MAX + spare && properties.push(name, value);
         };
         // Clients filter by it again, so it must not be crowded out.
         if let Some(tag) = last(TAG_HEADER) {

@@ -7,7 +7,7 @@ use millrace_model::Offset;
 use millrace_model::acl::AclOperation;
 use millrace_runtime::pace;
 use millrace_state::filter::Filter;
-use millrace_state::offsets::Commit;
+use millrace_state::offsets::{Commit, RESET_MARK_PROTOCOL};
 use millrace_state::{Error, GroupError, Placement};
 
 use super::coordinator::send;
@@ -19,7 +19,7 @@ use crate::api::request::Request;
 use crate::api::scope::Scope;
 use crate::routing::Routing;
 use crate::services::groups as service;
-use crate::services::records::extents;
+use crate::services::records::{FindByTime, extents};
 
 /// A commit, from the search for its offset to its entry.
 const COMMIT_BYTES: usize = 256;
@@ -30,9 +30,11 @@ pub enum ResetTo {
     Earliest,
     Latest,
     Offset(Offset),
+    /// The first record at or after this time, or else the end.
+    Time(i64),
 }
 
-/// Moves a group that has no members in one topic.
+/// Moves a group in one topic, unless it has members of Wire v2 or Kafka. RocketMQ's consumers follow it.
 pub struct ResetGroup<'a> {
     pub group: &'a str,
     pub topic: &'a TopicHandle<Describe>,
@@ -55,12 +57,35 @@ impl Request for ResetGroup<'_> {
     }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, GroupAdminError> {
-        let Self {
+        let group = self.group;
+        ResetGroupOffsets(self).run(scope).await?;
+        Ok(describe_after_change(scope, group).await)
+    }
+}
+
+/// As [`ResetGroup`], but the reply is the number of each partition with its new offset.
+pub struct ResetGroupOffsets<'a>(pub ResetGroup<'a>);
+
+impl Request for ResetGroupOffsets<'_> {
+    const ACCESS: Access = ResetGroup::ACCESS;
+    type Reply = Vec<(u32, Offset)>;
+    type Error = GroupAdminError;
+
+    fn names(&self) -> Names<'_> {
+        self.0.names()
+    }
+
+    fn cost(&self, scope: &Scope) -> usize {
+        self.0.cost(scope)
+    }
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, GroupAdminError> {
+        let ResetGroup {
             group,
             topic,
             partition,
             to,
-        } = self;
+        } = self.0;
         let numbers = match partition {
             Some(number) => vec![number],
             None => (0..topic.partitions.len() as i64).collect(),
@@ -78,6 +103,15 @@ impl Request for ResetGroup<'_> {
                 ResetTo::Earliest => extent.start,
                 ResetTo::Latest => extent.end,
                 ResetTo::Offset(offset) => offset,
+                ResetTo::Time(time_ms) => {
+                    let place = topic.partition(partition)?;
+                    let call = FindByTime {
+                        partition: place.id,
+                        timestamp_ms: Some(time_ms),
+                    };
+                    let found = scope.router.ask(place.lane, call).await?;
+                    found.map_or(extent.end, |found| found.offset.min(extent.end))
+                }
             };
             if !(extent.start..=extent.end).contains(&offset) {
                 let error = extent.out_of_range(offset);
@@ -85,7 +119,11 @@ impl Request for ResetGroup<'_> {
             }
             commits.push(Commit::new(topic, partition, offset)?);
         }
-        let offsets = Vec::from_iter(commits.iter().map(|commit| commit.offset));
+        if scope.router.catalog().cluster().protocol() >= RESET_MARK_PROTOCOL {
+            commits.iter_mut().for_each(Commit::mark_as_reset);
+        }
+        let moved = Vec::from_iter(commits.iter().map(|commit| (commit.number, commit.offset)));
+        let offsets = moved.iter().map(|(_, offset)| *offset);
         let call = service::ResetOffsets {
             group: group.to_owned(),
             topic: topic.id,
@@ -108,7 +146,7 @@ impl Request for ResetGroup<'_> {
             ?to,
             "a group's offsets were reset"
         );
-        Ok(describe_after_change(scope, group).await)
+        Ok(moved)
     }
 }
 

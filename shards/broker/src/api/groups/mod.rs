@@ -12,7 +12,7 @@ mod kafka;
 mod offsets;
 mod wire;
 
-pub use admin::{DeleteGroup, ResetGroup, ResetTo, SetGroupFilter};
+pub use admin::{DeleteGroup, ResetGroup, ResetGroupOffsets, ResetTo, SetGroupFilter};
 pub(super) use coordinator::note_closed_topic;
 pub use describe::{
     CoordinatedGroups, DescribeGroup, DescribeKafkaGroup, GetGroupStatus, GroupDetails,

@@ -6,7 +6,8 @@
 //! rounds                          the topic changes that wait for it, made many at a time
 //! topics, cluster, users,         the changes that can be asked of the controller
 //! queue_groups, backups, quotas,
-//! replication_factor, listeners
+//! replication_factor, listeners,
+//! group_topics
 //! health                          what keeps the cluster from being settled
 //! ```
 
@@ -16,6 +17,7 @@ mod clocks;
 mod cluster;
 mod controller;
 mod gossip;
+mod group_topics;
 pub mod health;
 mod listeners;
 mod membership;
@@ -39,6 +41,7 @@ pub use backups::NoteBackup;
 pub use cluster::change_cluster;
 pub use controller::Controller;
 pub use gossip::Gossip;
+pub use group_topics::PrepareGroupTopic;
 pub use listeners::{are_listeners_unregistered, register_listeners};
 pub use queue_groups::{ChangeQueueGroup, DeleteQueueGroups, QueueUser};
 pub use quotas::change_quotas;
@@ -86,6 +89,7 @@ pub fn calls() -> Vec<Handler> {
         Handler::of::<DeleteQueueGroups>(),
         Handler::of::<users::ChangeUser>(),
         Handler::of::<NoteBackup>(),
+        Handler::of::<PrepareGroupTopic>(),
         Handler::of::<listeners::RegisterListeners>(),
         Handler::of::<quotas::ChangeQuotas>(),
         Handler::of::<replication_factor::ConfiguredFactor>(),

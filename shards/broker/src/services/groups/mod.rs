@@ -6,7 +6,7 @@
 //!                   directory    the one namespace of all groups
 //!                   limits       room for new groups and commits
 //!                   wire         the members of Wire v2 groups, with their heartbeats and filters
-//! calls             kafka_calls, wire_calls, offsets, admin
+//! calls             kafka_calls, wire_calls, pullers, offsets, admin
 //! background        lag, metrics
 //! ```
 //!
@@ -27,6 +27,7 @@ mod lag;
 mod limits;
 mod metrics;
 mod offsets;
+mod pullers;
 mod shares;
 mod steps;
 mod view;
@@ -51,6 +52,7 @@ pub use offsets::{
     CommitOffsets, Committer, DeleteOffsets, FetchOffsets, ResetOffsets, StartReading,
     start_reading, wait_for_stable_offsets,
 };
+pub use pullers::{PullNews, PullPosition, PullPositions, ReportPulls};
 pub use view::{GroupView, MemberView};
 pub use wire::{Claim, Membership, UNNAMED_TOPIC};
 pub use wire_calls::{
@@ -80,6 +82,7 @@ pub fn calls() -> Vec<Handler> {
         Handler::of::<KafkaLeave>(),
         Handler::of::<LeaveGroup>(),
         Handler::of::<RegisterGroup>(),
+        Handler::of::<ReportPulls>(),
         Handler::of::<ResetOffsets>(),
         Handler::of::<SetFilter>(),
         Handler::of::<StartReading>(),

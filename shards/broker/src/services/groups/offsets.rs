@@ -255,7 +255,7 @@ impl LaneCall for DeleteOffsets {
     }
 }
 
-fn store(
+pub(super) fn store(
     groups: &Groups,
     user: Option<&str>,
     group: &str,

@@ -12,7 +12,7 @@ use millrace_runtime::{join_all, pace, run_or_spawn};
 use millrace_state::entry::Change;
 use millrace_state::queues::{GroupChange, QueueChange, QueueId};
 use millrace_state::settings::Durability;
-use millrace_state::{Error, GroupError, LaneId, Placement, TopicId};
+use millrace_state::{Error, GroupError, LaneId, PartitionId, Placement, TopicId};
 use serde::{Deserialize, Serialize};
 
 use super::counts::CountQueues;
@@ -62,6 +62,7 @@ async fn redrive(routes: &QueueRoutes, lane: &Lane, group: QueueGroupId) -> Resu
         lane.pace_in(term)
             .await
             .map_err(Error::with_unknown_outcome)?;
+        check_unshared(lane, source.queue.partition)?;
         let offsets = deliverable(lane, source.queue.partition).unwrap_or_default();
         let count = (lane.proposed_state().queues()).not_redriven(source.queue, offsets.clone());
         if count > 0 {
@@ -70,6 +71,20 @@ async fn redrive(routes: &QueueRoutes, lane: &Lane, group: QueueGroupId) -> Resu
         }
     }
     Ok(total)
+}
+
+/// Send-backs can add other topics' messages to a dead-letter topic. A redrive would give those to
+/// workers who need the right to only one.
+fn check_unshared(lane: &Lane, dead_letters: PartitionId) -> Result<(), Error> {
+    let (catalog, state) = (lane.context.catalog(), lane.state());
+    let partition = state.partitions().get(dead_letters).ok();
+    match partition.and_then(|it| catalog.topic_by_id(it.topic)) {
+        Some(topic) if topic.sources().count() > 1 => Err(Error::InvalidSetting {
+            setting: "dead_letter_topic".into(),
+            reason: "it holds dead letters of other topics too, so it cannot be redriven".into(),
+        }),
+        _ => Ok(()),
+    }
 }
 
 /// Holds some of a lane's queues, each with the offset to go on from.

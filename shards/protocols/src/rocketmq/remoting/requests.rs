@@ -50,6 +50,19 @@ requests! {
     325 "reply_short" => replies::reply,
 
     // Pulls.
+    11 "pull" => pulls::pull,
+    361 "lite_pull" => pulls::pull,
+    14 "get_commit" => offsets::committed,
+    15 "commit" => offsets::commit,
+    29 "search_offset" => offsets::at_time,
+    30 "get_max_offset" => offsets::end,
+    31 "get_min_offset" => offsets::earliest,
+    32 "get_earliest_time" => offsets::earliest_time,
+    36 "send_back" => retries::send_back,
+    41 "lock" => locks::lock,
+    42 "unlock" => locks::unlock,
+    208 "get_consume_stats" => progress::describe,
+    222 "reset_offsets" => progress::reset,
 
     // POP.
 

@@ -18,6 +18,7 @@ use super::replies::REPLY_TOPIC;
 use crate::connection::Session;
 use crate::rocketmq::names::{BROKER, CLUSTER, client_name, sending_broker};
 use crate::rocketmq::refusal::Refusal;
+use crate::rocketmq::retry;
 
 /// A producer whose topic has no route sends by this one's.
 pub(super) const TEMPLATE_TOPIC: &str = "TBW102";
@@ -74,7 +75,10 @@ pub(super) async fn route(call: &Call) -> Result<Command, Refusal> {
             return Err(Refusal::new(code::NO_TOPIC, remark));
         }
         REPLY_TOPIC => (1, 0),
-        _ => (call.topic::<Describe>("topic")?.partitions.len() as u32, 0),
+        name => {
+            let topic = retry::find::<Describe>(&call.caller, name)?;
+            (topic.map_or(1, |topic| topic.partitions.len() as u32), 0)
+        }
     };
     let brokers = brokers(&routes, &call.session);
     let queue_data = brokers.iter().map(|broker| {

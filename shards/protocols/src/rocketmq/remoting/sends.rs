@@ -13,11 +13,13 @@ use super::call::{Call, ReplyTo, missing, number};
 use super::halves;
 use super::replies;
 use super::requests::{SEND, SEND_BATCH};
+use super::retries;
 use super::routes::{TEMPLATE_QUEUES, TEMPLATE_TOPIC};
 use crate::connection::{PendingReply, Session};
 use crate::rocketmq::message::Message;
 use crate::rocketmq::position::store_host;
 use crate::rocketmq::refusal::Refusal;
+use crate::rocketmq::retry::{self, OwnCopy};
 use crate::rocketmq::send::{self, Compression, Destination, Sent};
 use crate::rocketmq::topics;
 
@@ -34,6 +36,7 @@ const BORN_MS: Field = Field("g", "bornTimestamp");
 const FLAG: Field = Field("h", "flag");
 const PROPERTIES: Field = Field("i", "properties");
 const RECONSUME_TIMES: Field = Field("j", "reconsumeTimes");
+const RECONSUME_TIMES_MAX: Field = Field("l", "maxReconsumeTimes");
 const IS_BATCH: Field = Field("m", "batch");
 
 /// The header of a send, with either kind of names.
@@ -128,6 +131,20 @@ pub(super) async fn serve(
     };
     let (message, compression) = (header.message(session, body)?, header.compression()?);
     let is_batch = request.code == SEND_BATCH || header.text(IS_BATCH) == Some("true");
+    if let Some(group) = header.text(TOPIC).and_then(retry::group_of) {
+        if is_batch {
+            return Err(Refusal::bad_message("a retry topic takes no batch"));
+        }
+        let times_max = header.number(RECONSUME_TIMES_MAX)?;
+        let own = OwnCopy {
+            group,
+            message,
+            compression,
+            reconsume_times_max: times_max.unwrap_or(retry::RECONSUME_TIMES_MAX),
+            permit,
+        };
+        return Box::pin(retries::send(to, own)).await;
+    }
     let destination = Destination {
         caller: &session.caller,
         queue: header.number(QUEUE)?.unwrap_or(-1),

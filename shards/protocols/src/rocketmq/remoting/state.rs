@@ -10,4 +10,6 @@ pub(super) struct State {
     pub producer_groups: Vec<ProducerGroup>,
     /// Tells the task that sends their checks that the groups have changed.
     pub producer_groups_changed: Option<Sender<()>>,
+    /// How many of its pulls may wait for as long as they ask.
+    pub long_pulls: usize,
 }

@@ -1,0 +1,65 @@
+//! Reading one record by its offset.
+
+use millrace_broker::api::{
+    Caller, Conversion, Converted, Fetch, FetchConverted, FetchFrom, FetchOptions, Isolation, Page,
+    Read, TopicHandle, steps,
+};
+use millrace_model::Offset;
+use millrace_model::batch::Record;
+use millrace_runtime::Permit;
+use millrace_state::Error;
+use millrace_state::filter::Filter;
+
+/// What `make` gives for the committed record at `offset`, if there is one, and memory for as much
+/// as that record has.
+pub async fn read_one<T>(
+    caller: &Caller,
+    (topic, partition, offset): (&TopicHandle<Read>, i64, Offset),
+    make: impl AsyncFn(&Record<'_>) -> T,
+) -> Result<Option<(T, Permit)>, Error> {
+    let options = FetchOptions {
+        bytes_max: 1,
+        bytes_min: 0,
+        deadline: None,
+        past_end_fails: false,
+        isolation: Isolation::Committed,
+        filter: Filter::default(),
+        group: None,
+    };
+    let from = FetchFrom {
+        partition,
+        offset,
+        bytes_max: 1,
+        records_max: Some(1),
+    };
+    let mut fetch = Fetch::new(caller, options);
+    fetch.add(topic, from)?;
+    let convert = async |page: Page, conversion: &Conversion<'_>| {
+        let (mut value, mut bytes, mut steps) = (None, 0, steps());
+        if let Some(stored) = page.batches.first() {
+            let batch = stored.batch();
+            let Some(plain) = conversion.inflate(&batch, 0).await? else {
+                return Ok(Converted::Needs(conversion.bytes_max));
+            };
+            for record in batch.records_in(&plain) {
+                steps.count(0).await;
+                let record = record.map_err(Error::damaged)?;
+                if record.offset == offset.0 {
+                    bytes = record.encoded_bytes();
+                    if bytes > conversion.bytes_max {
+                        return Ok(Converted::Needs(bytes));
+                    }
+                    value = Some(make(&record).await);
+                    break;
+                }
+            }
+        }
+        Ok(Converted::Done { value, bytes })
+    };
+    let fetch = &fetch;
+    match caller.send(FetchConverted { fetch, convert }).await {
+        Ok((value, permit)) => Ok(value.map(|value| (value, permit))),
+        Err(Error::OffsetOutOfRange { .. }) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
