@@ -126,9 +126,15 @@ pub fn broadcasting(stage: Stage) {
 pub fn orderly(stage: Stage) {
     const KEYS: [&str; 4] = ["a", "b", "c", "d"];
     stage.create(QUEUES);
-    let members = [(); 2].map(|()| stage.consumer("kind=orderly, fail=a1, retries=2"));
+    // Go's library gives up no lock, so a second member would wait a minute. It also tries once more.
+    let (count, failing) = match stage.is_go() {
+        true => (1, "0111123"),
+        false => (2, "011123"),
+    };
+    let join = |_| stage.consumer("kind=orderly, fail=a1, retries=2");
+    let members = Vec::from_iter((0..count).map(join));
     let producer = stage.producer("");
-    send_until_shared(&producer, &[&members[0], &members[1]], "warm");
+    send_until_shared(&producer, &Vec::from_iter(&members), "warm");
     for step in 0..4 {
         for key in KEYS {
             producer.send(&format!("body={key}{step}, order={key}, keys={key}"));
@@ -143,7 +149,7 @@ pub fn orderly(stage: Stage) {
             let steps = String::from_iter(read.iter().map(|it| &it["body"][1..]));
             steps.contains('3').then_some(steps)
         });
-        assert_eq!(steps, if key == "a" { "011123" } else { "0123" }, "{key}");
+        assert_eq!(steps, if key == "a" { failing } else { "0123" }, "{key}");
     }
 }
 

@@ -33,7 +33,8 @@ impl Stage<'_> {
     /// The names of the cluster and of its broker.
     fn names(&self) -> (String, String) {
         let output = self.mqadmin("clusterList");
-        let row = Vec::from_iter(output.lines().nth(1).expect(&output).split(' '));
+        let mut table = output.lines().skip_while(|it| !it.starts_with("#Cluster"));
+        let row = Vec::from_iter(table.nth(1).expect(&output).split(' '));
         assert_eq!(row[2], "0", "a master:\n{output}");
         (row[0].to_owned(), row[1].to_owned())
     }

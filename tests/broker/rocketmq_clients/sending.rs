@@ -134,7 +134,7 @@ pub fn half_messages(stage: Stage) {
     }
     let producer = stage.producer("check=commit");
     let checked = producer.send("body=committed when checked, half=unknown, tag=half");
-    producer.send("body=rolled back, half=rollback");
+    (doubter.as_ref().unwrap_or(&producer)).send("body=rolled back, half=rollback");
     let committed = producer.send("body=committed, half=commit");
     assert_eq!(consumer.receive("committed")["id"], committed["id"]);
 
@@ -144,8 +144,9 @@ pub fn half_messages(stage: Stage) {
     let check = producer.checks().into_iter().find(is_its_check);
     assert!(check.expect("a check").number < read.number);
     if let Some(doubter) = &doubter {
-        eventually("the other check", || !doubter.checks().is_empty());
-        assert_has(&doubter.checks()[0], "body=rolled back when checked");
+        eventually("the other check", || {
+            (doubter.checks().iter()).any(|it| &it["body"] == "rolled back when checked")
+        });
     }
     producer.send("body=last, half=commit");
     consumer.receive_only(["committed", "committed when checked", "last"]);

@@ -101,13 +101,15 @@ impl Server {
             _home: home,
         });
         let at = |step| SocketAddr::from(([127, 0, 0, 1], port + step));
-        Self {
+        let server = Self {
             name_server: at(0),
             grpc: at(2),
             broker: at(3),
             access,
             process: Mutex::new(Some(process)),
-        }
+        };
+        server.wait_for_route("TBW102");
+        server
     }
 
     /// SIGKILL, and a new start on the same ports.

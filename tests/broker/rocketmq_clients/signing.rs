@@ -6,7 +6,7 @@ use super::stage::Stage;
 pub fn signatures_and_tls(stage: Stage) {
     let server = &Server::start(stage.rig, Access::Signed);
     // Go's library keeps one setting for TLS in a process.
-    let own = (stage.rig.library.name == "rocketmq-go").then(|| stage.rig.driver());
+    let own = stage.is_go().then(|| stage.rig.driver());
     let driver = own.as_ref().unwrap_or(stage.driver);
     let stage = Stage {
         server,

@@ -19,6 +19,10 @@ impl<'a> Stage<'a> {
         self.rig.protocol == Protocol::Grpc
     }
 
+    pub fn is_go(&self) -> bool {
+        self.rig.library.name == "rocketmq-go"
+    }
+
     pub fn is_millrace(&self) -> bool {
         self.rig.rocketmq.is_none()
     }

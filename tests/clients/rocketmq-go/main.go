@@ -204,7 +204,7 @@ func (c command) send(named any) (fields, error) {
 		}
 		return receipt(sender.SendSync(ctx, batch...))
 	case "request":
-		reply, err := sender.Request(ctx, timeout, message)
+		reply, err := sender.Request(ctx, time.Minute, message)
 		if err != nil {
 			return nil, err
 		}
@@ -293,16 +293,22 @@ func (c command) handle(message *primitive.MessageExt, replies rocketmq.Producer
 	}
 	c.say("message", said)
 	if replies != nil {
-		reply, err := consumer.CreateReplyMessage(message, nil)
-		if err == nil {
-			// The library drops the body that it is given.
-			reply.Body = []byte(c.keys["reply"] + body)
-			_, err = replies.SendSync(context.Background(), reply)
-		}
-		if err != nil {
+		// The library can ask before its first heartbeat, and until then no reply finds the way.
+		for err := c.reply(message, replies); err != nil; err = c.reply(message, replies) {
 			fmt.Fprintln(os.Stderr, "could not reply:", err)
-			return false
+			time.Sleep(time.Second)
 		}
 	}
 	return body != c.keys["fail"]
+}
+
+func (c command) reply(request *primitive.MessageExt, replies rocketmq.Producer) error {
+	reply, err := consumer.CreateReplyMessage(request, nil)
+	if err != nil {
+		return err
+	}
+	// The library drops the body that it is given.
+	reply.Body = append([]byte(c.keys["reply"]), request.Body...)
+	_, err = receipt(replies.SendSync(context.Background(), reply))
+	return err
 }

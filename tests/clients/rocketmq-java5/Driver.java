@@ -150,7 +150,7 @@ public class Driver {
 
             @Override
             public LocalTransactionState checkLocalTransaction(MessageExt message) {
-                say("check", Map.of("id", message.getMsgId(), "body", new String(message.getBody(), UTF_8)));
+                say("check", Map.of("id", message.getTransactionId(), "body", new String(message.getBody(), UTF_8)));
                 return verdict(keys.get("check"));
             }
         });

@@ -3,6 +3,8 @@
 import static java.nio.charset.StandardCharsets.UTF_8;
 
 import java.io.ByteArrayOutputStream;
+import java.io.IOException;
+import java.io.OutputStream;
 import java.io.PrintStream;
 import java.util.Map;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
@@ -39,7 +41,13 @@ class Release extends MQAdminStartup {
     static synchronized Map<String, ?> mqadmin(String arguments, RPCHook signer) {
         var output = new ByteArrayOutputStream();
         var log = System.err;
-        System.setOut(new PrintStream(output, true, UTF_8));
+        var caller = Thread.currentThread();
+        System.setOut(new PrintStream(new OutputStream() {
+            @Override
+            public void write(int next) throws IOException {
+                (Thread.currentThread() == caller ? output : log).write(next);
+            }
+        }, true, UTF_8));
         System.setErr(System.out);
         try {
             // Its commands are made to run once.
