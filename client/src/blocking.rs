@@ -167,6 +167,10 @@ blocking! { Client:
     fn ack_each(&Self, receipts: &[QueueReceipt]) -> Vec<Result<(), Error>>;
     fn nack(&Self, receipts: &[QueueReceipt]) -> ();
     fn nack_each(&Self, receipts: &[QueueReceipt]) -> Vec<Result<(), Error>>;
+    fn nack_delayed(&Self, receipts: &[QueueReceipt], delay: Duration) -> ();
+    fn nack_delayed_each(&Self, receipts: &[QueueReceipt], delay: Duration) -> Vec<Result<(), Error>>;
+    fn dead_letter(&Self, receipts: &[QueueReceipt]) -> ();
+    fn dead_letter_each(&Self, receipts: &[QueueReceipt]) -> Vec<Result<(), Error>>;
     fn extend(&Self, receipt: QueueReceipt, invisible: Duration) -> QueueReceipt;
     fn extend_each(&Self, receipts: &[QueueReceipt], invisible: Duration) -> Vec<Result<QueueReceipt, Error>>;
     fn configure_queue(&Self, topic: &str, group: &str, options: &QueueOptions) -> QueueDescription;
@@ -195,6 +199,8 @@ blocking! { Worker:
     fn receive(&Self) -> Vec<Job>;
     fn ack(&Self, jobs: Vec<Job>) -> ();
     fn nack(&Self, jobs: Vec<Job>) -> ();
+    fn nack_delayed(&Self, jobs: Vec<Job>, delay: Duration) -> ();
+    fn dead_letter(&Self, jobs: Vec<Job>) -> ();
 }
 
 blocking! { Client:

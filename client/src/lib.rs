@@ -69,7 +69,7 @@ pub use millrace_model::Outcome;
 pub use millrace_model::acl::{Acl, AclOperation, Effect, Hosts, ResourceType};
 pub use millrace_model::compression::Codec;
 pub use millrace_model::find::{HeldMatch, Standing};
-pub use millrace_model::queue::{QueueCounts, QueueDescription, dead_letter};
+pub use millrace_model::queue::{QueueCounts, QueueDescription, QueueStart, dead_letter};
 pub use millrace_model::quota::{QuotaEntity, QuotaKey};
 pub use millrace_model::timer::{HalfHandle, InvalidHandle, TimerHandle};
 pub use millrace_wire::v2::extension::{

@@ -11,6 +11,43 @@ pub const INVISIBLE_MS_MAX: u32 = 12 * 3_600_000;
 /// The longest wait of one POP.
 pub const POP_WAIT_MS_MAX: u32 = 300_000;
 
+/// Where a new queue group starts in each partition.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum QueueStart {
+    /// At the first record that is still there.
+    #[default]
+    Earliest,
+    /// After the records that are there when the group's first POP arrives.
+    Latest,
+    /// At the first record whose timestamp is this or later, in milliseconds since the Unix epoch.
+    /// If there is none, as [`QueueStart::Latest`].
+    Time(i64),
+}
+
+/// As in a POP's `start` field.
+impl std::fmt::Display for QueueStart {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Earliest => f.write_str("earliest"),
+            Self::Latest => f.write_str("latest"),
+            Self::Time(timestamp_ms) => timestamp_ms.fmt(f),
+        }
+    }
+}
+
+impl std::str::FromStr for QueueStart {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match (text, text.parse()) {
+            ("earliest", _) => Ok(Self::Earliest),
+            ("latest", _) => Ok(Self::Latest),
+            (_, Ok(timestamp_ms @ 0..)) => Ok(Self::Time(timestamp_ms)),
+            _ => Err("expected earliest, latest, or milliseconds since 1970"),
+        }
+    }
+}
+
 /// The headers that a dead letter gains. Numbers are decimal text.
 pub mod dead_letter {
     /// The topic that the message was published to.

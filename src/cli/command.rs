@@ -36,8 +36,8 @@ pub enum Command {
     Pop(queue::PopArgs),
     /// Settle leased messages for good
     Ack(queue::SettleArgs),
-    /// Give leased messages back, for a retry
-    Nack(queue::SettleArgs),
+    /// Give leased messages back, for a retry or as dead letters
+    Nack(queue::NackArgs),
     /// Change when a lease ends, and print its new receipt
     Extend(queue::ExtendArgs),
     /// Print the records that have a key, and where each stands in each group

@@ -36,7 +36,7 @@ pub struct Args {
     client: ClientArgs,
 }
 
-fn parse_time(text: &str) -> Result<i64, &'static str> {
+pub(super) fn parse_time(text: &str) -> Result<i64, &'static str> {
     if let Ok(time_ms) = text.parse() {
         return Ok(time_ms);
     }

@@ -4,13 +4,14 @@ use std::io::Write;
 use std::time::Duration;
 
 use millrace_client::blocking::Client;
-use millrace_client::{Error, PopOptions, QueueReceipt};
+use millrace_client::{Error, PopOptions, QueueReceipt, QueueStart};
 use serde::Serialize;
 use serde_json::json;
 
 use super::connect::ClientArgs;
 use super::consume::print_record;
 use super::filter::FilterArgs;
+use super::find::parse_time;
 use super::output::{JsonRecord, Outcome, json_line, note, printing};
 
 #[derive(Debug, clap::Args)]
@@ -38,6 +39,10 @@ pub struct PopArgs {
     /// The name to show as the holder of the leases; default: this connection's address
     #[arg(long, value_name = "NAME")]
     worker: Option<String>,
+    /// Where a new group starts: earliest, latest, a time such as 2026-01-31T09:00:00Z, or an age
+    /// such as 15m
+    #[arg(long, value_name = "WHERE", default_value = "earliest", value_parser = parse_start)]
+    start: QueueStart,
     #[command(flatten)]
     client: ClientArgs,
 }
@@ -49,6 +54,18 @@ pub struct SettleArgs {
     receipts: Vec<String>,
     #[command(flatten)]
     client: ClientArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct NackArgs {
+    /// The pause before they come again, up to 12h; default: the group's back-off
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    delay: Option<Duration>,
+    /// Move them to the dead-letter topic now, whatever attempts they have left
+    #[arg(long, conflicts_with = "delay")]
+    dead: bool,
+    #[command(flatten)]
+    settle: SettleArgs,
 }
 
 #[derive(Debug, clap::Args)]
@@ -72,11 +89,19 @@ struct JsonMessage<'a> {
     until_ms: i64,
 }
 
+fn parse_start(text: &str) -> Result<QueueStart, String> {
+    let by_time = |_| parse_time(text).map(|at_ms| QueueStart::Time(at_ms.max(0)));
+    (text.parse().or_else(by_time)).map_err(|_| {
+        "expected earliest, latest, a time such as 2026-01-31T09:00:00Z, or an age such as 15m"
+            .into()
+    })
+}
+
 pub fn pop(args: PopArgs) -> Outcome {
     let mut options = PopOptions::default();
     (options.count, options.invisible, options.wait) = (args.count, args.invisible, args.wait);
     (options.filter, options.ordered) = (args.filter.filter(), args.ordered);
-    options.worker = args.worker;
+    (options.worker, options.start) = (args.worker, args.start);
     let client = args.client.connect()?;
     let messages = client.pop(&args.topic, &args.group, &options)?;
     printing(|out| {
@@ -103,8 +128,14 @@ pub fn ack(args: SettleArgs) -> Outcome {
     settle(&args, "acked", Client::ack_each)
 }
 
-pub fn nack(args: SettleArgs) -> Outcome {
-    settle(&args, "nacked", Client::nack_each)
+pub fn nack(args: NackArgs) -> Outcome {
+    settle(&args.settle, "nacked", |client, receipts| {
+        match args.delay {
+            Some(delay) => client.nack_delayed_each(receipts, delay),
+            None if args.dead => client.dead_letter_each(receipts),
+            None => client.nack_each(receipts),
+        }
+    })
 }
 
 /// Sends nothing if any word is not a receipt. Otherwise each receipt counts on its own.

@@ -19,7 +19,7 @@ use crate::cluster::{COORDINATOR_SLOTS, Cluster, LISTENERS_PROTOCOL, Listener};
 use crate::codec::{self, DecodeError};
 use crate::error::{Error, Operation};
 use crate::partitions::PartitionChange;
-use crate::queues::{QueueGroup, QueueGroups};
+use crate::queues::{QUEUE_VERBS_PROTOCOL, QueueGroup, QueueGroups, RocketMqGroup};
 use crate::quotas::{self, ClientQuotas, QuotaEntry};
 use crate::settings::{ANY_USER, AuthPolicy, kafka, list_name};
 use crate::shared_settings::SharedSettings;
@@ -76,6 +76,15 @@ pub enum CatalogEntry {
     Quotas(Vec<QuotaEntry>),
     /// Adds and removes ACLs.
     Acls(AclChange),
+    /// As `QueueGroup`, for one whose filter is that of a RocketMQ subscription of this time.
+    SubscribedQueueGroup(Arc<QueueGroup>, i64),
+    /// Replaces what RocketMQ keeps for a group's name.
+    RocketMqGroup {
+        name: String,
+        group: RocketMqGroup,
+        /// Whether the queue groups of that name get its settings.
+        applies: bool,
+    },
 }
 
 /// One topic of a [`CatalogEntry::Intend`].
@@ -102,6 +111,7 @@ impl CatalogEntry {
             Self::Listeners(..) => LISTENERS_PROTOCOL,
             Self::Quotas(_) => quotas::PROTOCOL,
             Self::Acls(_) => ACL_PROTOCOL,
+            Self::SubscribedQueueGroup(..) | Self::RocketMqGroup { .. } => QUEUE_VERBS_PROTOCOL,
         }
     }
 
@@ -164,6 +174,8 @@ enum Row {
     Listeners(NodeId, Arc<[Listener]>),
     Quota(QuotaEntry),
     Acl(Acl),
+    Subscribed(QueueGroupId, i64),
+    RocketMqGroup(String, RocketMqGroup),
 }
 
 /// The topics of the latest changes, by their sequences. It is not stored, so copies may differ.
@@ -261,7 +273,16 @@ impl Catalog {
         if let CatalogEntry::Acls(change) = entry {
             return change.growth();
         }
-        if let CatalogEntry::QueueGroup(group) = entry {
+        if let CatalogEntry::RocketMqGroup { name, group, .. } = entry {
+            let old = self
+                .queue_groups
+                .rocketmq(name)
+                .map_or(0, |old| old.bytes());
+            return group.bytes().saturating_sub(old);
+        }
+        if let CatalogEntry::QueueGroup(group) | CatalogEntry::SubscribedQueueGroup(group, _) =
+            entry
+        {
             let old = self.queue_groups.get(group.id).map_or(0, |old| old.bytes());
             return group.bytes().saturating_sub(old);
         }
@@ -414,6 +435,15 @@ impl Catalog {
                 }
             }
             CatalogEntry::QueueGroup(group) => self.queue_groups.put(group),
+            CatalogEntry::SubscribedQueueGroup(group, since_ms) => {
+                self.queue_groups.subscribed_ms.insert(group.id, since_ms);
+                self.queue_groups.put(group);
+            }
+            CatalogEntry::RocketMqGroup {
+                name,
+                group,
+                applies,
+            } => self.queue_groups.put_rocketmq(name, group, applies),
             CatalogEntry::DeleteQueueGroups(name) => self.queue_groups.remove_named(&name),
             CatalogEntry::Quotas(entries) => {
                 entries.into_iter().for_each(|it| self.quotas.apply(it));
@@ -538,6 +568,8 @@ impl Catalog {
     pub fn into_chunks(self) -> impl Iterator<Item = Vec<u8>> {
         let topics = self.by_id.into_iter();
         let groups = self.queue_groups.by_id.into_iter();
+        let subscribed = self.queue_groups.subscribed_ms.into_iter();
+        let rocketmq = self.queue_groups.rocketmq.into_iter();
         let owners = self.dead_letter_owners.into_iter();
         let listeners = self.listeners.into_iter();
         codec::chunks(
@@ -555,6 +587,8 @@ impl Catalog {
                 .chain(self.last_backup_ms.map(Row::LastBackup))
                 .chain(self.quotas.into_entries().map(Row::Quota))
                 .chain(groups.map(|(_, group)| Row::QueueGroup(group)))
+                .chain(subscribed.map(|(id, since_ms)| Row::Subscribed(id, since_ms)))
+                .chain(rocketmq.map(|(name, group)| Row::RocketMqGroup(name, group)))
                 .chain(owners.map(|(topic, user)| Row::DeadLetterOwner(topic, user)))
                 .chain(topics.map(|(_, topic)| Row::Topic(topic))),
         )
@@ -569,6 +603,12 @@ impl Catalog {
                 Row::Listeners(node, own) => drop(self.listeners.insert(node, own)),
                 Row::QueueGroupIdMax(id) => self.queue_groups.id_max = id,
                 Row::QueueGroup(group) => self.queue_groups.put(group),
+                Row::Subscribed(id, since_ms) => {
+                    self.queue_groups.subscribed_ms.insert(id, since_ms);
+                }
+                Row::RocketMqGroup(name, group) => {
+                    self.queue_groups.put_rocketmq(name, group, false)
+                }
                 Row::User(entry) => self.users.apply(entry),
                 Row::Quota(entry) => self.quotas.apply(entry),
                 Row::Acl(acl) => self.acls.add(acl),

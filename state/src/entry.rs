@@ -102,6 +102,7 @@ impl Change<'_> {
     /// What every node must speak before this is written: see [`crate::cluster::Cluster::protocol`].
     pub fn protocol(&self) -> u16 {
         match self {
+            Self::Queue(change) => change.protocol(),
             Self::Records(_)
             | Self::PartitionChange(_)
             | Self::Trim(_)
@@ -110,7 +111,6 @@ impl Change<'_> {
             | Self::DeleteGroup { .. }
             | Self::KafkaGroup { .. }
             | Self::Group { .. }
-            | Self::Queue(_)
             | Self::Coordinator { .. }
             | Self::Participant { .. }
             | Self::Held(_)

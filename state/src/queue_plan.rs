@@ -11,7 +11,7 @@ use crate::definition::{Definition, Placement, Topic};
 use crate::error::{Error, GroupError, QueueError};
 use crate::group_topics::{self, GroupTopic};
 use crate::offsets::check_group_name;
-use crate::queues::{GroupChange, QueueGroup, QueueSettings};
+use crate::queues::{GroupChange, QueueGroup, QueueSettings, ROCKETMQ_GROUPS_MAX, RocketMqChange};
 use crate::topics::RESERVED_NAME;
 
 /// Pairs of group and topic, in the whole store.
@@ -84,7 +84,25 @@ impl Catalog {
             (None, GroupChange::RestoreDeadLetterTopic) => return Err(GroupError::NotFound.into()),
             (None, _) => self.new_queue_group(topic, name, random)?,
         };
+        let mut subscribed_ms = None;
         match change {
+            GroupChange::Join {
+                subscription,
+                is_abandoned,
+                ..
+            } => {
+                let (groups, filter) = (self.queue_groups(), &subscription.filter);
+                if let Some(rocketmq) = subscription.rocketmq {
+                    if *is_abandoned || groups.is_newer(&group, subscription) {
+                        (group.filter, subscribed_ms) = (None, Some(rocketmq.since_ms));
+                    }
+                    self.name_dead_letters_for_rocketmq(topic, &mut group);
+                }
+                let is_ordered = groups.order_for(&group, subscription);
+                group.admits(filter, is_ordered)?;
+                group.filter.get_or_insert_with(|| filter.clone());
+                group.is_ordered = Some(is_ordered);
+            }
             GroupChange::Subscribe { filter, is_ordered } => {
                 group.admits(filter, *is_ordered)?;
                 group.filter.get_or_insert_with(|| filter.clone());
@@ -124,9 +142,54 @@ impl Catalog {
         }
         let group = Arc::new(group);
         if old != Some(&group) {
-            entries.push(CatalogEntry::QueueGroup(group.clone()));
+            entries.push(match subscribed_ms {
+                Some(since_ms) => CatalogEntry::SubscribedQueueGroup(group.clone(), since_ms),
+                None => CatalogEntry::QueueGroup(group.clone()),
+            });
         }
         Ok(QueuePlan { entries, group })
+    }
+
+    /// RocketMQ has one dead-letter topic for a group, `%DLQ%group`. It goes to the first topic that
+    /// needs it, unless the group has had a POP there, or an operator has named another.
+    fn name_dead_letters_for_rocketmq(&self, source: &Topic, group: &mut QueueGroup) {
+        let usual = |group: &str| QueueSettings::new(&source.name, group).dead_letter_topic;
+        if group.is_ordered.is_some() || group.settings.dead_letter_topic != usual(&group.name) {
+            return;
+        }
+        let shared = GroupTopic::DeadLetters.name(&group.name);
+        let mut others = self.queue_groups().named(&group.name);
+        let served = self.topic(&shared).ok().and_then(|it| it.dead_letters_of.as_ref());
+        let is_free = is_valid_topic_name(&shared)
+            && served.is_none_or(|(_, served)| *served == group.name)
+            && others.all(|other| other.settings.dead_letter_topic != shared);
+        group.settings.dead_letter_topic = match is_free {
+            true => shared,
+            // As in the shared name, a namespace's `%` must become a dot.
+            false => usual(&group.name.replace('%', ".").replace('|', "=")),
+        };
+    }
+
+    /// Checks a change to what RocketMQ keeps for a group's name.
+    pub fn plan_rocketmq_group(
+        &self,
+        name: &str,
+        change: RocketMqChange,
+    ) -> Result<CatalogEntry, Error> {
+        check_group_name(name)?;
+        let (groups, exists) = (self.queue_groups(), |id| self.topic_by_id(id).is_some());
+        let old = groups.rocketmq(name).cloned();
+        if old.is_none() && groups.rocketmq_count() >= ROCKETMQ_GROUPS_MAX {
+            return Err(Error::limit_exceeded(
+                "RocketMQ groups",
+                ROCKETMQ_GROUPS_MAX,
+            ));
+        }
+        Ok(CatalogEntry::RocketMqGroup {
+            name: name.into(),
+            group: old.unwrap_or_default().changed(change, exists)?,
+            applies: matches!(change, RocketMqChange::Settings(_)),
+        })
     }
 
     pub(crate) fn topics_owned_by(&self, user: &Arc<str>) -> usize {
@@ -146,7 +209,7 @@ impl Catalog {
         if groups.by_id.len() >= QUEUE_GROUPS_MAX {
             return Err(Error::limit_exceeded("queue groups", QUEUE_GROUPS_MAX));
         }
-        Ok(QueueGroup {
+        let mut group = QueueGroup {
             id: QueueGroupId(((groups.id_max.0 >> 32) + 1) << 32 | random[0] >> 32),
             name: name.into(),
             topic: topic.id,
@@ -155,7 +218,11 @@ impl Catalog {
             settings: QueueSettings::new(&topic.name, name),
             former_dead_letter_topics: Vec::new(),
             secret: (random[1], random[2]),
-        })
+        };
+        if let Some(settings) = groups.rocketmq(name).and_then(|it| it.settings) {
+            settings.apply_to(&mut group, None);
+        }
+        Ok(group)
     }
 
     /// Gives the group a dead-letter partition beside each of `source`'s, unless it has them.

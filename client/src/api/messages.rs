@@ -67,6 +67,41 @@ impl Client {
         settle::nack_each(&self.pool, receipts).await
     }
 
+    /// As [`Client::nack`], with a pause of `delay`, up to 12 h, in place of the group's back-off.
+    pub async fn nack_delayed(
+        &self,
+        receipts: &[QueueReceipt],
+        delay: Duration,
+    ) -> Result<(), Error> {
+        self.nack_delayed_each(receipts, delay)
+            .await?
+            .into_iter()
+            .collect()
+    }
+
+    /// As [`Client::nack_delayed`], with a result for each receipt.
+    pub async fn nack_delayed_each(
+        &self,
+        receipts: &[QueueReceipt],
+        delay: Duration,
+    ) -> Result<Vec<Result<(), Error>>, Error> {
+        settle::nack_delayed_each(&self.pool, receipts, delay).await
+    }
+
+    /// Gives messages up, whatever attempts they have left. They are never delivered again, and reach
+    /// the group's dead-letter topic a moment later. Repeating it then is harmless.
+    pub async fn dead_letter(&self, receipts: &[QueueReceipt]) -> Result<(), Error> {
+        self.dead_letter_each(receipts).await?.into_iter().collect()
+    }
+
+    /// As [`Client::dead_letter`], with a result for each receipt.
+    pub async fn dead_letter_each(
+        &self,
+        receipts: &[QueueReceipt],
+    ) -> Result<Vec<Result<(), Error>>, Error> {
+        settle::dead_letter_each(&self.pool, receipts).await
+    }
+
     /// Makes a lease end `invisible` from now, sooner or later than before. It costs no attempt.
     /// Only the new receipt counts afterwards.
     pub async fn extend(

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use millrace_model::batch;
-use millrace_model::queue::POP_WAIT_MS_MAX;
+use millrace_model::queue::{POP_WAIT_MS_MAX, QueueStart};
 use millrace_model::receipt::{Leased, Receipt};
 use millrace_wire::v2::{Command, RequestWriter};
 
@@ -32,6 +32,8 @@ pub struct PopOptions {
     pub ordered: bool,
     /// Shown as the holder of the leases. Default: the connection's address.
     pub worker: Option<String>,
+    /// Where the group starts, if this is its first POP. Default: at the earliest record.
+    pub start: QueueStart,
 }
 
 impl Default for PopOptions {
@@ -43,6 +45,7 @@ impl Default for PopOptions {
             filter: Filter::default(),
             ordered: false,
             worker: None,
+            start: QueueStart::Earliest,
         }
     }
 }
@@ -86,6 +89,10 @@ pub(crate) async fn pop(
             .optional("tags", options.filter.tags.as_ref())
             .optional("where", options.filter.sql.as_ref())
             .optional("ordered", options.ordered.then_some(true))
+            .optional(
+                "start",
+                Some(options.start).filter(|it| *it != QueueStart::Earliest),
+            )
             .optional("worker", options.worker.as_ref());
         let attempt = pool.attempt(&None, Command::POP, &payload);
         match within(wait.saturating_add(timeout), attempt).await {

@@ -1,5 +1,5 @@
-//! Acks, nacks and extensions. Neighbouring receipts travel as one, and are sent singly only if
-//! that is refused.
+//! Acks, nacks, extensions and giving up. Neighbouring receipts travel as one, and are sent singly
+//! only if that is refused.
 
 use std::fmt;
 use std::ops::Range;
@@ -56,9 +56,36 @@ pub(crate) async fn nack_each(
     pool: &Pool,
     receipts: &[QueueReceipt],
 ) -> Result<Vec<Result<(), Error>>, Error> {
+    release(pool, Command::NACK, receipts, None).await
+}
+
+pub(crate) async fn nack_delayed_each(
+    pool: &Pool,
+    receipts: &[QueueReceipt],
+    delay: Duration,
+) -> Result<Vec<Result<(), Error>>, Error> {
+    release(pool, Command::NACK_DELAYED, receipts, Some(delay)).await
+}
+
+pub(crate) async fn dead_letter_each(
+    pool: &Pool,
+    receipts: &[QueueReceipt],
+) -> Result<Vec<Result<(), Error>>, Error> {
+    release(pool, Command::DEAD_LETTER, receipts, None).await
+}
+
+async fn release(
+    pool: &Pool,
+    command: Command,
+    receipts: &[QueueReceipt],
+    delay: Option<Duration>,
+) -> Result<Vec<Result<(), Error>>, Error> {
     let nonce = fastrand::u64(1..);
-    let fields = |request: &mut RequestWriter<'_>| _ = request.field("nonce", nonce);
-    let results = settle(pool, Command::NACK, receipts, fields).await?;
+    let fields = |request: &mut RequestWriter<'_>| {
+        request.field("nonce", nonce);
+        request.optional("delay_ms", delay.map(millis));
+    };
+    let results = settle(pool, command, receipts, fields).await?;
     Ok(results.into_iter().map(|result| result.map(drop)).collect())
 }
 

@@ -154,6 +154,20 @@ impl Worker {
         settle::nack(&self.shared.pool, &self.release(jobs).await).await
     }
 
+    /// See [`Client::nack_delayed`](crate::Client::nack_delayed).
+    pub async fn nack_delayed(&self, jobs: Vec<Job>, delay: Duration) -> Result<(), Error> {
+        let receipts = self.release(jobs).await;
+        let results = settle::nack_delayed_each(&self.shared.pool, &receipts, delay);
+        results.await?.into_iter().collect()
+    }
+
+    /// See [`Client::dead_letter`](crate::Client::dead_letter).
+    pub async fn dead_letter(&self, jobs: Vec<Job>) -> Result<(), Error> {
+        let receipts = self.release(jobs).await;
+        let results = settle::dead_letter_each(&self.shared.pool, &receipts);
+        results.await?.into_iter().collect()
+    }
+
     /// Stops renewing `jobs`, and gives their current receipts, to settle in some other way.
     pub async fn release(&self, jobs: Vec<Job>) -> Vec<QueueReceipt> {
         let mut receipts = Vec::with_capacity(jobs.len());

@@ -7,9 +7,13 @@ use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::group::QueueId;
+use super::settle::Retry;
 use super::table::{DROPPED_SPANS_MAX, Lease, Progress, Queues, Span, SpanState};
 use crate::partitions::Partitions;
 
+/// The first protocol that has starts, releases, extensions that keep a receipt, and RocketMQ's
+/// groups.
+pub const QUEUE_VERBS_PROTOCOL: u16 = 3;
 /// The lease version recorded for a deleted message. No receipt has it.
 const NO_VERSION: u32 = 0;
 
@@ -38,6 +42,18 @@ pub(super) enum Action {
     /// Lets the group read a dead-letter partition as far as this offset.
     Redrive(Offset),
     Delete,
+    /// Changes when leases end, and keeps their versions.
+    Prolong {
+        offsets: Range<Offset>,
+        until_ms: i64,
+    },
+    /// Ends leases, and replaces the back-off after them.
+    Release {
+        offsets: Range<Offset>,
+        at_ms: i64,
+        nonce: u64,
+        retry: Retry,
+    },
 }
 
 /// One POP's work in one queue.
@@ -96,6 +112,14 @@ impl QueueChange {
         Self { queue, action }
     }
 
+    /// What every node must speak before this is written.
+    pub fn protocol(&self) -> u16 {
+        match self.action {
+            Action::Prolong { .. } | Action::Release { .. } => QUEUE_VERBS_PROTOCOL,
+            _ => 1,
+        }
+    }
+
     pub fn queue(&self) -> QueueId {
         self.queue
     }
@@ -148,6 +172,22 @@ impl Queues {
             } => self.edit_leases(queue, offsets.clone(), |lease| {
                 lease.version = lease.version.saturating_add(1);
                 (lease.until_ms, lease.nonce) = (*until_ms, *nonce);
+            }),
+            Action::Prolong { offsets, until_ms } => {
+                self.edit_leases(queue, offsets.clone(), |lease| lease.until_ms = *until_ms);
+            }
+            Action::Release {
+                offsets,
+                at_ms,
+                nonce,
+                retry,
+            } => self.edit_leases(queue, offsets.clone(), |lease| {
+                lease.version = lease.version.saturating_add(1);
+                (lease.until_ms, lease.nonce) = (*at_ms, *nonce);
+                lease.pause_ms = match *retry {
+                    Retry::After { delay_ms } => lease.pause_ms.and(Some(delay_ms)),
+                    Retry::Never => None,
+                };
             }),
             Action::TransactionalAck { offsets, producer } => {
                 self.edit_leases(queue, offsets.clone(), |lease| {

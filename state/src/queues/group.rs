@@ -5,7 +5,7 @@ use std::hash::Hasher;
 use millrace_model::batch::Record;
 use millrace_model::queue::INVISIBLE_MS_MAX;
 use millrace_model::receipt::LeaseId;
-use millrace_model::{PartitionId, QueueGroupId, TopicId};
+use millrace_model::{Offset, PartitionId, QueueGroupId, TopicId};
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
@@ -25,7 +25,7 @@ const SETTING_NAMES: [&str; 5] = [
 /// RocketMQ's pauses between the retries of a push consumer.
 const LADDER: &str = "10s,30s,1m,2m,3m,4m,5m,6m,7m,8m,9m,10m,20m,30m,1h,2h";
 const BACKOFF_STEPS_MAX: usize = 32;
-const COUNT_MAX: u32 = 1_000_000;
+pub(super) const COUNT_MAX: u32 = 1_000_000;
 
 /// One group's queue in one partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -109,6 +109,16 @@ impl QueueGroup {
             seal: hasher.finish(),
             ..lease
         }
+    }
+
+    /// Hides a lease's version in a receipt that has no room for a seal. It differs for each message,
+    /// and for each life of the group.
+    pub fn mask(&self, partition: PartitionId, offset: Offset) -> u32 {
+        let mut hasher = self.hasher();
+        for number in [partition.0, offset.0] {
+            hasher.write(&number.to_le_bytes());
+        }
+        hasher.finish() as u32
     }
 
     /// The hash of a key in an ordered group. A collision only makes two keys wait for each other.

@@ -3,11 +3,12 @@
 //! ```text
 //! group      a queue group's subscription and settings
 //! registry   the catalog's table of groups
+//! rocketmq   what RocketMQ keeps for a group's name
 //! history    a bounded record of dead letters, and of acks that followed a retry or an extension
 //! table      a lane's queues, one for each group and partition, and their indexes
 //! fold       the entries that change them
 //! pick       which messages a POP gets
-//! settle     whether a receipt allows an ack or an extension
+//! settle     whether a receipt allows an ack, an extension or a release
 //! queries    everything that a lane's leader asks of its queues
 //! ```
 //!
@@ -21,17 +22,21 @@ mod history;
 mod pick;
 mod queries;
 mod registry;
+mod rocketmq;
 mod settle;
 mod table;
 #[cfg(test)]
 mod tests;
 
-pub use fold::{DeadLettering, QueueChange};
+pub use fold::{DeadLettering, QUEUE_VERBS_PROTOCOL, QueueChange};
 pub use group::{QueueGroup, QueueId, QueueSettings, parse_backoff};
 pub use pick::{BatchSource, Demand, Grant, PickContext, PickEnd, Picked};
 pub use queries::{Exhausted, ReadyEstimate};
-pub use registry::{GroupChange, QueueGroups};
-pub use settle::Settlement;
+pub use registry::{GroupChange, QueueGroups, Subscription};
+pub use rocketmq::{
+    GroupSettings, ROCKETMQ_GROUPS_MAX, RocketMqChange, RocketMqGroup, RocketMqSubscription,
+};
+pub use settle::{Retry, Settlement};
 pub(crate) use table::Row;
 pub use table::{MESSAGE_BYTES, Queues};
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use millrace_model::{QueueGroupId, TopicId};
+use millrace_model::{Offset, PartitionId, QueueGroupId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use super::group::QueueGroup;
+use super::rocketmq::{RocketMqGroup, RocketMqSubscription};
 use crate::filter::Filter;
 
 /// Every queue group. One goes when its topic does.
@@ -14,6 +15,9 @@ use crate::filter::Filter;
 pub struct QueueGroups {
     pub(crate) by_id: OrdMap<QueueGroupId, Arc<QueueGroup>>,
     by_topic: OrdMap<TopicId, OrdMap<String, Arc<QueueGroup>>>,
+    /// The [`RocketMqSubscription::since_ms`] that each group has its filter from, if any.
+    pub(crate) subscribed_ms: OrdMap<QueueGroupId, i64>,
+    pub(crate) rocketmq: OrdMap<String, RocketMqGroup>,
     pub(crate) id_max: QueueGroupId,
     pub(crate) bytes: usize,
 }
@@ -31,6 +35,23 @@ pub enum GroupChange {
     },
     /// Makes the dead-letter topic again, or grows it, after a topic change.
     RestoreDeadLetterTopic,
+    /// As `Subscribe`, for a POP that asks more. Needs protocol 3.
+    Join {
+        subscription: Subscription,
+        /// Where the group starts, if this is its first POP. Other partitions are read whole.
+        starts: Vec<(PartitionId, Offset)>,
+        /// No worker uses the group's filter any more, so an older subscription may replace it.
+        is_abandoned: bool,
+    },
+}
+
+/// How a POP wants to read its topic.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Subscription {
+    pub filter: Filter,
+    pub is_ordered: bool,
+    /// A RocketMQ client takes the group's order unless it asks for one, and may replace its filter.
+    pub rocketmq: Option<RocketMqSubscription>,
 }
 
 impl QueueGroups {
@@ -68,6 +89,52 @@ impl QueueGroups {
         id <= self.id_max && !self.by_id.contains_key(&id)
     }
 
+    /// What RocketMQ keeps for this name.
+    pub fn rocketmq(&self, name: &str) -> Option<&RocketMqGroup> {
+        self.rocketmq.get(name)
+    }
+
+    /// How many names RocketMQ keeps something for.
+    pub fn rocketmq_count(&self) -> usize {
+        self.rocketmq.len()
+    }
+
+    /// Whether deleting this name would remove anything.
+    pub fn has_name(&self, name: &str) -> bool {
+        self.rocketmq.contains_key(name) || self.named(name).next().is_some()
+    }
+
+    /// The order in which a POP with this subscription needs `group` to be.
+    pub fn order_for(&self, group: &QueueGroup, subscription: &Subscription) -> bool {
+        let is_fifo = || self.rocketmq(&group.name).is_some_and(|it| it.is_fifo());
+        subscription.is_ordered
+            || subscription.rocketmq.is_some() && (group.is_ordered == Some(true) || is_fifo())
+    }
+
+    /// Whether this subscription's filter is to replace another of `group`'s.
+    pub fn is_newer(&self, group: &QueueGroup, subscription: &Subscription) -> bool {
+        let since_ms = subscription.rocketmq.map(|it| it.since_ms);
+        since_ms > self.subscribed_ms.get(&group.id).copied()
+            && group.filter.as_ref() != Some(&subscription.filter)
+    }
+
+    /// Replaces what is kept for a name. With `applies`, the name's queue groups get its settings.
+    pub(crate) fn put_rocketmq(&mut self, name: String, new: RocketMqGroup, applies: bool) {
+        let old = self.rocketmq.remove(&name);
+        if let Some(settings) = new.settings.filter(|_| applies) {
+            for mut group in Vec::from_iter(self.named(&name).cloned()) {
+                let old = old.as_ref().and_then(|old| old.settings);
+                settings.apply_to(Arc::make_mut(&mut group), old);
+                self.put(group);
+            }
+        }
+        self.bytes -= old.map_or(0, |old| old.bytes());
+        if new != RocketMqGroup::default() {
+            self.bytes += new.bytes();
+            self.rocketmq.insert(name, new);
+        }
+    }
+
     pub(crate) fn put(&mut self, group: Arc<QueueGroup>) {
         self.id_max = self.id_max.max(group.id);
         let on_topic = self.by_topic.entry(group.topic).or_default();
@@ -80,7 +147,9 @@ impl QueueGroups {
     }
 
     pub(crate) fn remove_named(&mut self, name: &str) {
+        self.bytes -= self.rocketmq.remove(name).map_or(0, |old| old.bytes());
         for group in Vec::from_iter(self.named(name).cloned()) {
+            self.subscribed_ms.remove(&group.id);
             self.bytes -= self.by_id.remove(&group.id).map_or(0, |old| old.bytes());
             let on_topic = self.by_topic.entry(group.topic).or_default();
             on_topic.remove(name);
@@ -92,6 +161,7 @@ impl QueueGroups {
 
     pub(crate) fn remove_topic(&mut self, topic: TopicId) {
         for (_, group) in self.by_topic.remove(&topic).unwrap_or_default() {
+            self.subscribed_ms.remove(&group.id);
             self.bytes -= self.by_id.remove(&group.id).map_or(0, |old| old.bytes());
         }
     }

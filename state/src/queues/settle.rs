@@ -1,5 +1,5 @@
-//! Checks an ack or an extension against its receipt. A refusal changes none of the receipt's
-//! messages.
+//! Checks an ack, an extension or a release against its receipt. A refusal changes none of the
+//! receipt's messages.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use millrace_model::receipt::{LeaseId, Receipt};
 use millrace_model::{Offset, ProducerId};
 use serde::{Deserialize, Serialize};
 
-use super::fold::{Action, QueueChange};
+use super::fold::{Action, QUEUE_VERBS_PROTOCOL, QueueChange};
 use super::group::{QueueGroup, QueueId};
 use super::table::{Queues, SpanState};
 use crate::error::{Error, QueueError, Staleness};
@@ -26,6 +26,34 @@ pub enum Settlement {
     TransactionalAck {
         producer: ProducerId,
     },
+    /// Ends the lease this long from now. Its receipt stays valid.
+    Prolong {
+        invisible_ms: u32,
+    },
+    /// Ends the lease now. `nonce` is as for `Renew`.
+    Release {
+        retry: Retry,
+        nonce: u64,
+    },
+}
+
+/// When a message that was released comes again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Retry {
+    /// In place of the group's back-off. After its last attempt it is dead all the same.
+    After { delay_ms: u32 },
+    /// It is dead, whatever attempts it has left.
+    Never,
+}
+
+impl Settlement {
+    /// What every node must speak before this is asked of a lane.
+    pub fn protocol(self) -> u16 {
+        match self {
+            Self::Ack | Self::Renew { .. } | Self::TransactionalAck { .. } => 1,
+            Self::Prolong { .. } | Self::Release { .. } => QUEUE_VERBS_PROTOCOL,
+        }
+    }
 }
 
 /// The entry to propose, unless this is a repeat; and a renewed lease with its end.
@@ -69,6 +97,9 @@ pub(super) fn check_receipt(
         match settlement {
             Settlement::Renew {
                 nonce: sent @ 1.., ..
+            }
+            | Settlement::Release {
+                nonce: sent @ 1.., ..
             } if (lease.version, lease.nonce) == (renewed.version, sent) => {
                 repeated_ms = Some(lease.until_ms);
             }
@@ -106,12 +137,30 @@ pub(super) fn check_receipt(
             };
             (action, Some((renewed, until_ms)))
         }
+        (Settlement::Prolong { invisible_ms }, _) => {
+            let until_ms = now_ms.saturating_add(invisible_ms.into());
+            let version = id.version;
+            let same = group.seal(LeaseId { version, ..renewed });
+            (
+                Action::Prolong { offsets, until_ms },
+                Some((same, until_ms)),
+            )
+        }
+        (Settlement::Release { retry, nonce }, _) => {
+            let action = Action::Release {
+                offsets,
+                at_ms: now_ms,
+                nonce,
+                retry,
+            };
+            (action, Some((renewed, now_ms)))
+        }
     };
     Ok((is_change.then_some(QueueChange { queue, action }), answer))
 }
 
-/// For settled messages, allows only a repeat of the ack that settled them. A transaction may not
-/// repeat it, or its output would be published twice.
+/// For settled messages, allows only a repeat of the ack that settled them, or giving up the dead. A
+/// transaction may not repeat an ack, or its output would be published twice.
 fn check_settled(
     queues: &Queues,
     queue: QueueId,
@@ -123,11 +172,20 @@ fn check_settled(
         return Ok(());
     }
     let (floor, first_version) = (queues.floor(queue), queues.first_version(queue));
+    let is_dead = |offset| queues.dead_letters.version_of(queue, offset).is_some();
+    let gives_up = matches!(
+        settlement,
+        Settlement::Release {
+            retry: Retry::Never,
+            ..
+        }
+    );
     Offset::each(offsets).try_for_each(|offset| match queues.acks.version_of(queue, offset) {
+        _ if gives_up && is_dead(offset) => Ok(()),
         _ if settlement != Settlement::Ack => Err(Staleness::Settled),
         Some(acked) if acked == version => Ok(()),
         Some(_) => Err(Staleness::Settled),
-        None if queues.dead_letters.version_of(queue, offset).is_some() => Err(Staleness::Settled),
+        None if is_dead(offset) => Err(Staleness::Settled),
         None if offset < floor => Err(Staleness::Forgotten),
         None if version == first_version => Ok(()),
         None => Err(Staleness::Settled),

@@ -50,6 +50,8 @@ struct Message {
     attempt: u32,
     version: u32,
     until_ms: i64,
+    /// After its lease. `None` if it is then dead.
+    pause_ms: Option<i64>,
     is_acked_in_transaction: bool,
 }
 
@@ -124,8 +126,11 @@ impl Rig {
         let message = &self.model[at];
         let blocks = |earlier: &Message| earlier.key == message.key && earlier.end == End::Open;
         let is_ordered = self.group.is_ordered == Some(true) && message.key != 0;
-        (message.end == End::Open && !message.is_acked_in_transaction && message.attempt < ATTEMPTS)
-            && (message.attempt == 0 || message.until_ms + PAUSE_MS <= self.now_ms)
+        (message.end == End::Open && !message.is_acked_in_transaction)
+            && (message.attempt == 0
+                || message
+                    .pause_ms
+                    .is_some_and(|pause_ms| message.until_ms + pause_ms <= self.now_ms))
             && !(is_ordered && self.model[..at].iter().any(blocks))
     }
 
@@ -172,6 +177,7 @@ impl Rig {
                 let message = &mut self.model[at];
                 (message.attempt, message.version) = (message.attempt + 1, message.version + 1);
                 message.until_ms = self.now_ms + i64::from(invisible_ms);
+                message.pause_ms = (message.attempt < ATTEMPTS).then_some(PAUSE_MS);
                 assert_eq!(
                     (grant.attempt, grant.version),
                     (message.attempt, message.version)
@@ -201,7 +207,15 @@ impl Rig {
         let offsets = receipt.offsets().unwrap();
         let (now_ms, start) = (self.now_ms, self.readable().start);
         let messages = &mut self.model[offsets.start.0 as usize..offsets.end.0 as usize];
+        let gives_up = matches!(
+            settlement,
+            Settlement::Release {
+                retry: Retry::Never,
+                ..
+            }
+        );
         let allows = |message: &Message| match message.end {
+            End::Dead => gives_up,
             _ if message.version != receipt.lease.version => false,
             End::Open if message.is_acked_in_transaction => {
                 matches!(settlement, Settlement::TransactionalAck { .. })
@@ -221,8 +235,20 @@ impl Rig {
             );
         };
         assert!(is_allowed, "{receipt:?} {settlement:?} {messages:?}");
-        for message in messages {
+        for message in messages.iter_mut().filter(|it| it.end == End::Open) {
             match settlement {
+                Settlement::Prolong { invisible_ms } => {
+                    message.until_ms = now_ms + i64::from(invisible_ms)
+                }
+                Settlement::Release { retry, .. } => {
+                    (message.version, message.until_ms) = (message.version + 1, now_ms);
+                    message.pause_ms = match retry {
+                        Retry::After { delay_ms } if message.attempt < ATTEMPTS => {
+                            Some(delay_ms.into())
+                        }
+                        _ => None,
+                    };
+                }
                 Settlement::Ack => message.end = End::Acked,
                 Settlement::TransactionalAck { .. } => message.is_acked_in_transaction = true,
                 Settlement::Renew { invisible_ms, .. } => {
@@ -259,7 +285,8 @@ impl Rig {
             });
         }
         for message in self.model.iter_mut().filter(|it| it.end == End::Open) {
-            if message.attempt == ATTEMPTS
+            if message.attempt > 0
+                && message.pause_ms.is_none()
                 && message.until_ms <= self.now_ms
                 && !message.is_acked_in_transaction
             {
@@ -336,7 +363,7 @@ proptest! {
     #[test]
     fn queues_do_what_a_model_of_single_messages_does(
         is_ordered: bool,
-        steps in prop::collection::vec((0..20_u8, any::<[u16; 3]>()), 1..150),
+        steps in prop::collection::vec((0..24_u8, any::<[u16; 3]>()), 1..150),
     ) {
         let mut rig = Rig::new(is_ordered);
         rig.pop(1, 10);
@@ -349,6 +376,7 @@ proptest! {
                 Receipt { skip, count, ..whole }
             });
             let renew = Settlement::Renew { invisible_ms: c % 3 * 10, nonce: 0 };
+            let release = |retry| Settlement::Release { retry, nonce: 0 };
             match (kind, receipt) {
                 (0..3, _) => rig.append(&Vec::from_iter((0..=a % 7).map(|at| (b >> at) as u8 % 5))),
                 (3..8, _) => rig.pop(1 + a % 8, 10 + b % 10),
@@ -359,6 +387,9 @@ proptest! {
                 (15, _) => rig.move_dead_letters(),
                 (16, _) if a % 4 == 0 => rig.trim(u64::from(b) % (rig.readable().end.0 + 1)),
                 (16, _) => rig.restart(),
+                (17, Some(receipt)) => rig.settle(receipt, Settlement::Prolong { invisible_ms: 5 + c % 30 }),
+                (18, Some(receipt)) => rig.settle(receipt, release(Retry::After { delay_ms: c % 40 })),
+                (19, Some(receipt)) => rig.settle(receipt, release(Retry::Never)),
                 _ => rig.now_ms += i64::from(a % 25),
             }
             rig.check();
@@ -423,6 +454,23 @@ fn only_a_retry_with_the_same_nonce_gets_an_extension_again() {
     rig.queues.apply(&change.unwrap(), &rig.partitions);
     assert_eq!(extend(&rig, 5, 20), Ok((None, renewed)));
     assert_eq!(extend(&rig, 6, 20), Err(Staleness::Superseded.into()));
+}
+
+#[test]
+fn only_a_retry_with_the_same_nonce_gets_a_release_again() {
+    for retry in [Retry::After { delay_ms: 50 }, Retry::Never] {
+        let mut rig = Rig::new(false);
+        rig.append(&[0]);
+        rig.pop(1, 10);
+        let release = |rig: &Rig, nonce, now_ms| {
+            let settlement = Settlement::Release { retry, nonce };
+            (rig.queues).check_receipt(&rig.group, &rig.receipts[0], settlement, now_ms)
+        };
+        let (change, answer) = release(&rig, 5, 0).unwrap();
+        rig.queues.apply(&change.unwrap(), &rig.partitions);
+        assert_eq!(release(&rig, 5, 20), Ok((None, answer)));
+        assert_eq!(release(&rig, 6, 20), Err(Staleness::Superseded.into()));
+    }
 }
 
 #[test]

@@ -100,7 +100,7 @@ const REQUESTS: &[(&str, &str)] = &[
     ("SetCredentials", "AlterUserScramCredentials"),
     ("SetGroupFilter", "SET_GROUP_FILTER"),
     ("SetToken", "SET_TOKEN"),
-    ("Settle", "ACK NACK EXTEND"),
+    ("Settle", "ACK NACK NACK_DELAYED DEAD_LETTER EXTEND"),
     ("SettleHalf", "SETTLE_HALF"),
     ("StageOffsets", "SEND_OFFSETS_TO_TXN TxnOffsetCommit"),
     ("StartPosition", "CONSUME STREAM"),

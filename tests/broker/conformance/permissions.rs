@@ -71,7 +71,7 @@ const WIRE: &[(&str, &str, &str)] = &[
     ("SEND_OFFSETS_TO_TXN", "rgt", TXN),
     ("TXN_PUBLISH TXN_APPEND_STREAM TXN_PUBLISH_RECORDS PREPARE_HALF", "wt", TXN_WRITE),
     // These name a topic through a receipt or a handle, which `security::policies` tries.
-    ("ACK NACK EXTEND", "rg", ""),
+    ("ACK NACK NACK_DELAYED DEAD_LETTER EXTEND", "rg", ""),
     ("TXN_ACK", "rgt", TXN),
     ("RECALL", "w", ""),
     ("SETTLE_HALF POLL_CHECKS", "wt", ""),

@@ -63,3 +63,25 @@ fn a_shell_can_work_a_queue() {
     );
     assert_eq!(run(&broker, "pop t --group g").success(), "");
 }
+
+#[test]
+fn a_shell_can_choose_a_start_delay_a_message_and_give_one_up() {
+    let (broker, client) = start(1);
+    send(&client, [Record::new("old")]);
+    assert_eq!(run(&broker, "pop t --group g --start latest").success(), "");
+    assert_eq!(json(&broker, "pop t --group h --start 1h")["value"], "old");
+    assert_mentions(
+        &run(&broker, "pop t --group g --start soon").stderr,
+        &["latest"],
+    );
+
+    send(&client, ["later", "never"].map(Record::new));
+    let [later, never] = receipts(&gather(&client, 2, LONG))[..] else {
+        unreachable!()
+    };
+    run(&broker, &format!("nack {later} --delay 1h")).success();
+    run(&broker, &format!("nack {never} --dead")).success();
+    eventually("the dead letter", || counts(&client).dead == 1);
+    assert_eq!(run(&broker, "consume t.g.dlq").success(), "never\n");
+    assert_eq!(counts(&client).retrying, 1);
+}

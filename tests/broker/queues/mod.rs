@@ -6,7 +6,9 @@ mod compaction;
 mod dead_letters;
 mod lanes;
 mod leases;
+mod releases;
 mod reset;
+mod start;
 mod transactions;
 mod waits;
 

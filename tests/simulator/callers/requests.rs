@@ -370,6 +370,8 @@ impl Visit<'_> {
             invisible_ms: 1000,
             wait: FOREVER,
             worker: ADMIN.into(),
+            start: Default::default(),
+            rocketmq: None,
         };
         send(
             self.client,

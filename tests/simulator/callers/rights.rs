@@ -293,6 +293,8 @@ impl Rights {
             invisible_ms: 1000,
             wait: WAIT,
             worker: user.into(),
+            start: Default::default(),
+            rocketmq: None,
         };
         let needs = [Group, Read, ListedAsReader];
         let pop = async {

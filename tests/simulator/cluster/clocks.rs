@@ -361,6 +361,8 @@ impl Run {
                 invisible_ms: LEASE.as_millis() as u32,
                 wait: Duration::ZERO,
                 worker: "w".into(),
+                start: Default::default(),
+                rocketmq: None,
             };
             let (caller, _control) = shard.api().connect(None, Routing::Redirect);
             let topic = &caller.topic("jobs")?;

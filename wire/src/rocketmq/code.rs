@@ -21,6 +21,8 @@ pub const OLD_SUBSCRIPTION: i32 = 25;
 pub const NO_GROUP: i32 = 26;
 pub const BAD_PARAMETER: i32 = 29;
 pub const CONSUMER_NOT_ONLINE: i32 = 206;
+/// To an ack or a change: the receipt no longer counts.
+pub const NO_MESSAGE: i32 = 208;
 pub const POP_TOO_MANY_WAITERS: i32 = 209;
 pub const POP_NONE: i32 = 210;
 pub const ILLEGAL_OPERATION: i32 = 604;

@@ -130,8 +130,12 @@ pub use crate::services::transactions::{GroupMember, ListedId, kafka_epoch};
 
 // Queues.
 mod queues;
+mod rocketmq_groups;
+mod short_receipts;
 
 pub use queues::{AckInTransaction, ConfigureQueue, Pop, Redrive, Settle, SettleAction, Settling};
+pub use rocketmq_groups::{GetRocketMqGroup, RocketMqSetting, SetRocketMqGroup};
+pub use short_receipts::{ShortReceipt, ShortReceipts};
 
 pub use crate::services::queues::{Lease, PopOptions, Popped};
 

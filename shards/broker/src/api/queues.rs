@@ -16,7 +16,7 @@ use millrace_replication::{Answer, Responder};
 use millrace_runtime::run_or_spawn;
 use millrace_state::filter::Filter;
 use millrace_state::offsets::check_group_name;
-use millrace_state::queues::{GroupChange, QueueSettings, Settlement};
+use millrace_state::queues::{GroupChange, QueueSettings, Retry, Settlement};
 use millrace_state::transactions::Transactor;
 use millrace_state::{Catalog, Error, Operation, Topic};
 
@@ -69,7 +69,10 @@ impl Request for Pop<'_> {
 
         let (user, group) = (queue_user(scope), &options.group);
         let is_limited = user.as_ref().is_some_and(|it| it.owns_topics);
-        if is_limited && !has_group(&scope.router.catalog(), topic, group) {
+        if is_limited
+            && options.rocketmq.is_none()
+            && !has_group(&scope.router.catalog(), topic, group)
+        {
             // Boxed, or every POP would carry room for it.
             Box::pin(prepare_group(scope, topic, group)).await?;
         }
@@ -157,6 +160,19 @@ pub enum SettleAction {
         invisible_ms: u32,
         nonce: Option<NonZeroU64>,
     },
+    /// Ends the lease this long from now, and keeps its receipt valid.
+    Prolong {
+        invisible_ms: u32,
+    },
+    /// Ends the lease now, and says when the message comes again. `nonce` is as for `Renew`.
+    Release {
+        retry: Retry,
+        nonce: Option<NonZeroU64>,
+    },
+}
+
+impl Settle {
+    pub const DELAY_MS: RangeInclusive<u32> = 0..=INVISIBLE_MS_MAX;
 }
 
 /// Acknowledges messages, gives them back or extends their leases. The reply comes at once, with
@@ -189,22 +205,37 @@ impl Request for Settle {
         let (Self { receipts, action }, host) = (self, &*scope.router.host);
         authorize_receipts(scope, &receipts)?;
         touch_lanes(scope, &receipts, |receipt| receipt.lease.lane);
-        if let SettleAction::Renew { invisible_ms, .. } = action
-            && invisible_ms > 0
-        {
-            check_range("invisible_ms", invisible_ms, Pop::INVISIBLE_MS)?;
-        }
+        // The broker too may send it twice, through a change of leader.
+        let or_new = |nonce: Option<_>| nonce.map_or_else(|| host.random() | 1, NonZeroU64::get);
         let settlement = match action {
             SettleAction::Ack => Settlement::Ack,
             SettleAction::Renew {
                 invisible_ms,
                 nonce,
-            } => Settlement::Renew {
-                invisible_ms,
-                // The broker too may send it twice, through a change of leader.
-                nonce: nonce.map_or_else(|| host.random() | 1, NonZeroU64::get),
-            },
+            } => {
+                if invisible_ms > 0 {
+                    check_range("invisible_ms", invisible_ms, Pop::INVISIBLE_MS)?;
+                }
+                Settlement::Renew {
+                    invisible_ms,
+                    nonce: or_new(nonce),
+                }
+            }
+            SettleAction::Prolong { invisible_ms } => {
+                check_range("invisible_ms", invisible_ms, Pop::INVISIBLE_MS)?;
+                Settlement::Prolong { invisible_ms }
+            }
+            SettleAction::Release { retry, nonce } => {
+                if let Retry::After { delay_ms } = retry {
+                    check_range("delay_ms", delay_ms, Self::DELAY_MS)?;
+                }
+                let nonce = or_new(nonce);
+                Settlement::Release { retry, nonce }
+            }
         };
+        if let protocol @ 2.. = settlement.protocol() {
+            scope.router.catalog().cluster().check_protocol(protocol)?;
+        }
         let (settler, (responder, answer)) =
             (scope.services().queues.settler.clone(), Responder::local());
         run_or_spawn(host, async move {

@@ -7,6 +7,7 @@ mod inflate;
 pub mod message;
 pub mod names;
 pub mod position;
+pub mod queues;
 pub mod read;
 pub mod refusal;
 pub mod remoting;

@@ -88,7 +88,7 @@ commands! { |call, Input { payload, request, permit, round_robin }, fields|
     DELETE_GROUP [DeleteGroup] => group_admin::delete(call, fields);
 
     POP [Pop] => queues::pop(call, fields);
-    ACK | NACK | EXTEND [Settle] => queues::settle(call, fields).await;
+    ACK | NACK | NACK_DELAYED | DEAD_LETTER | EXTEND [Settle] => queues::settle(call, fields).await;
     TXN_ACK [AckInTransaction] => queues::ack_in_transaction(call, fields);
     CONFIGURE_QUEUE [ConfigureQueue] => queues::configure(call, request);
     REDRIVE [Redrive] => queues::redrive(call, fields);

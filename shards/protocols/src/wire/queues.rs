@@ -10,6 +10,7 @@ use millrace_broker::api::{
 };
 use millrace_model::receipt::Receipt;
 use millrace_state::Error;
+use millrace_state::queues::Retry;
 use millrace_wire::splice::Splices;
 use millrace_wire::v2::extension::{Settled, encode_settled};
 use millrace_wire::v2::{Command, Fields, Request, TypedError, frame};
@@ -67,6 +68,9 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Handled {
         invisible_ms: number_in(fields, "invisible_ms", Pop::INVISIBLE_MS, default_ms)?,
         wait: Duration::from_millis(wait_ms.into()),
         worker,
+        start: (fields.text("start")?.unwrap_or("earliest").parse())
+            .map_err(|reason| fields.invalid("start").with_reason(reason))?,
+        rocketmq: None,
     };
     call.query(async move |call| {
         let request = Pop {
@@ -98,17 +102,28 @@ fn receipts(fields: Fields<'_, '_>) -> Result<Vec<Receipt>, TypedError> {
     receipts.map_err(|error| TypedError::new("invalid_receipt").with_reason(error))
 }
 
-/// ACK, NACK and EXTEND.
+/// ACK, NACK, NACK_DELAYED, DEAD_LETTER and EXTEND.
 pub(super) async fn settle(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let receipts = receipts(fields)?;
+    let nonce = || Ok::<_, TypedError>(fields.optional("nonce")?.and_then(NonZeroU64::new));
     let action = match call.command {
         Command::ACK => SettleAction::Ack,
+        Command::NACK_DELAYED => SettleAction::Release {
+            retry: Retry::After {
+                delay_ms: number_in(fields, "delay_ms", Settle::DELAY_MS, None)?,
+            },
+            nonce: nonce()?,
+        },
+        Command::DEAD_LETTER => SettleAction::Release {
+            retry: Retry::Never,
+            nonce: nonce()?,
+        },
         command => SettleAction::Renew {
             invisible_ms: match command {
                 Command::NACK => 0,
                 _ => number_in(fields, "invisible_ms", Pop::INVISIBLE_MS, None)?,
             },
-            nonce: fields.optional("nonce")?.and_then(NonZeroU64::new),
+            nonce: nonce()?,
         },
     };
     let is_small = receipts.len() <= PIPELINED_RECEIPTS_MAX;

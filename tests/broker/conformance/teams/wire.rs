@@ -40,7 +40,8 @@ const NAMING: &[(&str, &str)] = &[
 ];
 const LISTING: &str = "LIST LIST_GROUPS LIST_TRANSACTIONS LIST_HALVES LIST_NODES";
 /// Those that [`through_handles`] sends.
-const WITH_HANDLES: &str = "ACK NACK EXTEND TXN_ACK RECALL SETTLE_HALF SET_TOKEN";
+const WITH_HANDLES: &str =
+    "ACK NACK NACK_DELAYED DEAD_LETTER EXTEND TXN_ACK RECALL SETTLE_HALF SET_TOKEN";
 
 fn records_in_transaction(topic: &str, id: &str, (producer, epoch): (i64, i64)) -> Vec<u8> {
     let (mut out, mut records) = (Vec::new(), kafka::batch(&["m"]));
@@ -158,6 +159,8 @@ fn through_handles(red: &Team, blue: &Team) {
         let refusals = [
             client.ack(&[lease]),
             client.nack(&[lease]),
+            client.nack_delayed(&[lease], std::time::Duration::ZERO),
+            client.dead_letter(&[lease]),
             client
                 .extend(lease, std::time::Duration::from_secs(9))
                 .map(drop),

@@ -34,6 +34,7 @@ struct Message {
     first_ack_sent: Option<Duration>,
     /// Of the receipt whose ack was confirmed.
     acked_version: Option<u32>,
+    is_given_up: bool,
     /// Its ack waited for a commit, so retention may have counted it first.
     was_transacted: bool,
 }
@@ -95,11 +96,11 @@ impl Ledger {
     pub fn sent(&mut self, receipt: &Receipt, settlement: Settlement, now: Duration) {
         for (_, message) in self.messages(receipt) {
             match (settlement, message.holder(receipt)) {
-                (Settlement::Renew { .. }, Some(delivery)) => {
-                    (delivery.until_ms, delivery.earliest_end) = (None, None)
+                (Settlement::Ack | Settlement::TransactionalAck { .. }, _) => {
+                    message.first_ack_sent.get_or_insert(now);
                 }
-                (Settlement::Renew { .. }, None) => {}
-                _ => _ = message.first_ack_sent.get_or_insert(now),
+                (_, Some(delivery)) => (delivery.until_ms, delivery.earliest_end) = (None, None),
+                (_, None) => {}
             }
         }
     }
@@ -119,6 +120,11 @@ impl Ledger {
                 "{place:?} was acknowledged by two receipts"
             );
         }
+    }
+
+    /// A message that is dead already can be given up with any of its receipts.
+    pub fn gave_up(&mut self, receipt: &Receipt) {
+        (self.messages(receipt)).for_each(|(_, message)| message.is_given_up = true);
     }
 
     pub fn committed(&mut self, receipt: &Receipt) {
@@ -208,6 +214,12 @@ impl Message {
 
     fn verify(&self, place: &Place, is_dead: bool) {
         let deliveries = || self.by_attempt.values();
+        if self.is_given_up {
+            ensure!(
+                self.acked_version.is_none(),
+                "{place:?} was given up, and acknowledged"
+            );
+        }
         if let Some(version) = self.acked_version {
             ensure!(
                 !is_dead && deliveries().all(|delivery| delivery.version <= version),

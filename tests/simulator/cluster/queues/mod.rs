@@ -1,5 +1,5 @@
 //! Queue groups on a node or a cluster that fails, with workers that acknowledge, extend, give back,
-//! abandon, and use receipts late.
+//! give up, abandon, and use receipts late.
 
 mod ledger;
 
@@ -22,7 +22,7 @@ use millrace_runtime::sim::{Crash, Process};
 use millrace_state::entry::Entry;
 use millrace_state::filter::Filter;
 use millrace_state::producers::Producer;
-use millrace_state::queues::{QueueError, Settlement};
+use millrace_state::queues::{QueueError, Retry, Settlement};
 use millrace_state::transactions::{Decision, Init};
 use millrace_state::{Error, Topic};
 use millrace_wire::v2::extension::Settled;
@@ -167,6 +167,8 @@ impl Queue {
             invisible_ms,
             wait,
             worker: "w".into(),
+            start: Default::default(),
+            rocketmq: None,
         }
     }
 
@@ -251,6 +253,11 @@ impl Queue {
                         invisible_ms,
                         nonce: NonZeroU64::new(nonce),
                     },
+                    Settlement::Prolong { invisible_ms } => SettleAction::Prolong { invisible_ms },
+                    Settlement::Release { retry, nonce } => SettleAction::Release {
+                        retry,
+                        nonce: NonZeroU64::new(nonce),
+                    },
                     _ => SettleAction::Ack,
                 };
                 let receipts = vec![receipt];
@@ -264,7 +271,13 @@ impl Queue {
             match settled {
                 Ok(renewed) => {
                     cluster.world.count("queues: receipts accepted", 1);
-                    self.ledger.borrow_mut().confirmed(&receipt, renewed);
+                    match settlement {
+                        Settlement::Release {
+                            retry: Retry::Never,
+                            ..
+                        } => self.ledger.borrow_mut().gave_up(&receipt),
+                        _ => self.ledger.borrow_mut().confirmed(&receipt, renewed),
+                    }
                     return renewed.map(|(lease, _)| lease.receipt());
                 }
                 Err(Error::Queue(QueueError::StaleReceipt(_))) => {
@@ -305,7 +318,11 @@ impl Queue {
                         invisible_ms,
                         nonce: world.number(1..),
                     };
-                    let next = match world.number(..10) {
+                    let release = |retry| Settlement::Release {
+                        retry,
+                        nonce: world.number(1..),
+                    };
+                    let next = match world.number(..13) {
                         0..2 => late.replace(receipt),
                         2..5 => self.settle(receipt, renew(0)).await.and(None),
                         5..7 => {
@@ -313,6 +330,19 @@ impl Queue {
                             self.settle(receipt, renew(world.pick(&[10, 500]))).await
                         }
                         7 => self.transact(receipt).await.err().and(Some(receipt)),
+                        8 => {
+                            let delay_ms = world.pick(&[0, 30, 300]);
+                            self.settle(receipt, release(Retry::After { delay_ms }))
+                                .await
+                                .and(None)
+                        }
+                        9 => self.settle(receipt, release(Retry::Never)).await.and(None),
+                        10 => {
+                            let invisible_ms = world.pick(&[10, 500]);
+                            self.settle(receipt, Settlement::Prolong { invisible_ms })
+                                .await
+                                .and(Some(receipt))
+                        }
                         _ => Some(receipt),
                     };
                     if let Some(receipt) = next {

@@ -1,4 +1,4 @@
-//! The reply to ACK, NACK and EXTEND.
+//! The reply to ACK, NACK, NACK_DELAYED, DEAD_LETTER and EXTEND.
 
 use millrace_model::binary::{DecodeError, Reader, put_with};
 use millrace_model::receipt::{InvalidReceipt, LeaseId};

@@ -7,7 +7,8 @@
 //! topics, cluster, users,         the changes that can be asked of the controller
 //! queue_groups, backups, quotas,
 //! replication_factor, listeners,
-//! group_topics
+//! group_topics, rocketmq_groups
+//! queue_starts                    where a new queue group starts, which its lanes store
 //! health                          what keeps the cluster from being settled
 //! ```
 
@@ -23,8 +24,10 @@ mod listeners;
 mod membership;
 mod partitions;
 mod queue_groups;
+mod queue_starts;
 mod quotas;
 mod replication_factor;
+mod rocketmq_groups;
 mod rounds;
 mod topic_shares;
 mod topics;
@@ -46,6 +49,7 @@ pub use listeners::{are_listeners_unregistered, register_listeners};
 pub use queue_groups::{ChangeQueueGroup, DeleteQueueGroups, QueueUser};
 pub use quotas::change_quotas;
 pub use replication_factor::apply_replication_factor;
+pub use rocketmq_groups::ChangeRocketMqGroup;
 pub use rounds::plan_topic;
 pub use topics::{CALL_TOPICS_MAX, Changed, change_topics};
 pub use users::{change_user, check_for_admin, register_users};
@@ -87,6 +91,8 @@ pub fn calls() -> Vec<Handler> {
         Handler::of::<ChangeQueueGroup>(),
         Handler::of::<queue_groups::ChangeQueueGroupForUser>(),
         Handler::of::<DeleteQueueGroups>(),
+        Handler::of::<queue_starts::StartQueues>(),
+        Handler::of::<ChangeRocketMqGroup>(),
         Handler::of::<users::ChangeUser>(),
         Handler::of::<NoteBackup>(),
         Handler::of::<PrepareGroupTopic>(),

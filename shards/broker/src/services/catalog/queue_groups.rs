@@ -13,6 +13,7 @@ use millrace_state::{Catalog, Error, LaneId, Topic};
 use serde::{Deserialize, Serialize};
 
 use super::controller::{Controller, carry_out, check_topic_limit, commit};
+use super::queue_starts::start_queues;
 use crate::routing::{Call, Router};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -129,6 +130,13 @@ impl Controller {
             self.admit_plan(&replica.state(), &user.name, &plan)?;
         }
         let term = replica.term();
+        let catalog = replica.state().clone();
+        let old = catalog.queue_groups().get(plan.group.id);
+        if let GroupChange::Join { starts, .. } = &asked.change
+            && old.is_none_or(|old| old.is_ordered.is_none())
+        {
+            start_queues(router, catalog.topic(&asked.topic)?, plan.group.id, starts).await?;
+        }
         for entry in &plan.entries {
             // Another leader may have changed what the plan rests on.
             if replica.term() != term {
@@ -167,7 +175,7 @@ impl Controller {
     async fn delete_queue_groups(&self, name: String) -> Result<bool, Error> {
         let guard = self.topics_lock.lock().await;
         let replica = self.finish_changes().await?;
-        if replica.state().queue_groups().named(&name).next().is_none() {
+        if !replica.state().queue_groups().has_name(&name) {
             return Ok(false);
         }
         commit(&replica, &CatalogEntry::DeleteQueueGroups(name.clone())).await?;

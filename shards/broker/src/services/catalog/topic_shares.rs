@@ -5,7 +5,7 @@ use millrace_model::QueueGroupId;
 use millrace_replication::cluster::Context;
 use millrace_state::footprint::Kind;
 use millrace_state::queue_plan::QUEUE_GROUPS_MAX;
-use millrace_state::queues::QueueGroup;
+use millrace_state::queues::{QueueGroup, ROCKETMQ_GROUPS_MAX};
 use millrace_state::reserve::{Addition, Room};
 use millrace_state::{Catalog, Error, Topic, TopicId};
 
@@ -30,6 +30,7 @@ pub(super) struct TopicShares {
     topics: FairShare<Made>,
     partitions: FairShare<Made>,
     queue_groups: FairShare<QueueGroupId>,
+    rocketmq_groups: FairShare<String>,
     memory: FairShare<Row>,
 }
 
@@ -39,6 +40,7 @@ impl TopicShares {
             topics: FairShare::new("topics"),
             partitions: FairShare::new("partitions"),
             queue_groups: FairShare::new("queue groups"),
+            rocketmq_groups: FairShare::new("RocketMQ groups"),
             memory: FairShare::new("bytes of topics and queue groups"),
         }
     }
@@ -122,6 +124,27 @@ impl TopicShares {
             Row::QueueGroup(new.id),
             (units, free),
         )
+    }
+
+    /// As [`Self::admit`], for what RocketMQ keeps for a group's name.
+    pub fn admit_rocketmq_group(
+        &self,
+        context: &Context,
+        catalog: &Catalog,
+        user: Option<&str>,
+        name: &str,
+    ) -> Result<(), Error> {
+        let groups = catalog.queue_groups();
+        let addition = Addition {
+            key: name.to_owned(),
+            units: usize::from(groups.rocketmq(name).is_none()),
+            room: Room::of(groups.rocketmq_count(), ROCKETMQ_GROUPS_MAX),
+        };
+        let is_there = |name: &String| groups.rocketmq(name).is_some();
+        (self
+            .rocketmq_groups
+            .admit(context, user, addition, is_there))
+        .inspect_err(|error| context.limits.note_error(error))
     }
 
     fn admit_bytes(

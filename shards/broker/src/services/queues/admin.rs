@@ -216,7 +216,7 @@ impl QueueAdmin {
     /// topics stay.
     pub async fn delete(&self, name: &str) -> Result<bool, Error> {
         let catalog = self.router.current_catalog().await?;
-        if catalog.queue_groups().named(name).next().is_none() {
+        if !catalog.queue_groups().has_name(name) {
             return Ok(false);
         }
         self.router

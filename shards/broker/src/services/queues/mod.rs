@@ -1,7 +1,7 @@
 //! Topics read as work queues. Any shard of any node takes a request, and asks the lanes.
 //!
 //! ```text
-//! on the shard that took the request   pop, round, wait_list, settle, admin
+//! on the shard that took the request   pop, start, round, wait_list, settle, admin
 //! on the lane's shard, for requests    leader, ready, take, watch, counts, batch_cache
 //! on the lane's shard, unasked         dead_letter, monitor
 //! on both                              routes, lease
@@ -25,6 +25,7 @@ mod routes;
 mod runs;
 mod service;
 mod settle;
+mod start;
 mod take;
 mod wait_list;
 mod watch;
@@ -55,6 +56,7 @@ pub fn calls() -> Vec<Handler> {
         Handler::of::<take::Take>(),
         Handler::of::<take::TakeShare>(),
         Handler::of::<watch::CountReady>(),
+        Handler::of::<watch::IdleTime>(),
         Handler::of::<watch::Watch>(),
     ]
 }

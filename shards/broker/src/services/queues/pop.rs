@@ -6,15 +6,20 @@ use std::time::Duration;
 
 use futures_lite::future::{or, poll_once};
 use millrace_model::QueueGroupId;
-use millrace_runtime::{Budget, Permit};
+use millrace_model::queue::QueueStart;
+use millrace_runtime::{Budget, Permit, join_all};
 use millrace_state::Error;
 use millrace_state::filter::Filter;
-use millrace_state::queues::{Demand, GroupChange};
+use millrace_state::queues::{
+    Demand, GroupChange, QUEUE_VERBS_PROTOCOL, QueueError, RocketMqSubscription, Subscription,
+};
 
 use super::lease::{Lease, total_bytes};
 use super::round::Round;
 use super::routes::QueueRoutes;
+use super::start::find_starts;
 use super::wait_list::{Hint, RETRY_PAUSE, WaitLists, is_transient};
+use super::watch::IdleTime;
 use crate::routing::Router;
 use crate::services::catalog::{ChangeQueueGroup, QueueUser};
 use crate::services::records::WaitMemory;
@@ -36,6 +41,19 @@ pub struct PopOptions {
     pub wait: Duration,
     /// Shown as the holder of the leases.
     pub worker: Arc<str>,
+    /// Counts only in the group's first POP.
+    pub start: QueueStart,
+    pub rocketmq: Option<RocketMqSubscription>,
+}
+
+impl PopOptions {
+    fn subscription(&self) -> Subscription {
+        Subscription {
+            filter: self.filter.clone(),
+            is_ordered: self.is_ordered,
+            rocketmq: self.rocketmq,
+        }
+    }
 }
 
 /// The messages that a POP got.
@@ -93,7 +111,8 @@ impl Popper {
                 // A group is deleted with its topic.
                 self.router.catalog().topic(topic).err().unwrap_or(error)
             })?;
-            route.group.admits(&pop.filter, pop.is_ordered)?;
+            let takes_order = pop.rocketmq.is_some() && route.group.is_ordered == Some(true);
+            (route.group).admits(&pop.filter, pop.is_ordered || takes_order)?;
             let demand = Demand {
                 count: pop.count,
                 bytes: REPLY_BYTES,
@@ -131,6 +150,24 @@ impl Popper {
         }
     }
 
+    /// Whether no POP has reached the group's lanes for a while. One that waits goes on reaching them,
+    /// at least twice in each request timeout.
+    async fn is_abandoned(&self, group: QueueGroupId) -> Result<bool, Error> {
+        let (router, route) = (&self.router, self.routes.get(group)?);
+        router
+            .catalog()
+            .cluster()
+            .check_protocol(QUEUE_VERBS_PROTOCOL)?;
+        let asked = route.lanes().map(|lane| router.ask(lane, IdleTime(group)));
+        let times: Vec<Duration> = join_all(asked)
+            .await
+            .into_iter()
+            .collect::<Result<_, _>>()?;
+        Ok(times
+            .iter()
+            .all(|idle| *idle >= 2 * router.options.request_timeout))
+    }
+
     async fn subscribe(
         &self,
         topic: &str,
@@ -138,19 +175,44 @@ impl Popper {
         user: Option<&QueueUser>,
     ) -> Result<QueueGroupId, Error> {
         let catalog = self.router.catalog();
-        let topic = catalog.topic(topic)?;
-        if let Some(group) = catalog.queue_groups().find(topic.id, &pop.group)
-            && group.admits(&pop.filter, pop.is_ordered)?
-        {
-            return Ok(group.id);
+        let (topic, groups) = (catalog.topic(topic)?, catalog.queue_groups());
+        let (group, subscription) = (groups.find(topic.id, &pop.group), pop.subscription());
+        let mut is_abandoned = false;
+        if let Some(group) = group.filter(|group| !groups.is_newer(group, &subscription)) {
+            match group.admits(&pop.filter, groups.order_for(group, &subscription)) {
+                Ok(true) => return Ok(group.id),
+                Ok(false) => {}
+                Err(Error::Queue(QueueError::FilterConflict { .. }))
+                    if pop.rocketmq.is_some() && Box::pin(self.is_abandoned(group.id)).await? =>
+                {
+                    is_abandoned = true;
+                }
+                Err(error) => return Err(error),
+            }
         }
+        let start = match group.and_then(|group| group.is_ordered) {
+            Some(_) => QueueStart::Earliest,
+            None => pop.start,
+        };
+        let change = if start == QueueStart::Earliest && pop.rocketmq.is_none() {
+            GroupChange::Subscribe {
+                filter: subscription.filter,
+                is_ordered: subscription.is_ordered,
+            }
+        } else {
+            catalog.cluster().check_protocol(QUEUE_VERBS_PROTOCOL)?;
+            // Boxed, or every POP would carry room for it.
+            let starts = Box::pin(find_starts(&self.router, topic, start)).await?;
+            GroupChange::Join {
+                subscription,
+                starts,
+                is_abandoned,
+            }
+        };
         let call = ChangeQueueGroup {
             topic: topic.name.clone(),
             group: pop.group.clone(),
-            change: GroupChange::Subscribe {
-                filter: pop.filter.clone(),
-                is_ordered: pop.is_ordered,
-            },
+            change,
         };
         call.send(&self.router, user.cloned()).await
     }

@@ -10,6 +10,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::rc::Rc;
+use std::time::Duration;
 
 use millrace_model::queue::QueueCounts;
 use millrace_model::{PartitionId, QueueGroupId};
@@ -75,6 +76,8 @@ struct Group {
     drained: Totals,
     /// Where the next POP starts, so that no partition is always served first.
     turn: u32,
+    /// When a POP last looked, or else when this entry was made.
+    asked_at: Duration,
 }
 
 impl Group {
@@ -181,6 +184,7 @@ impl ReadyQueues {
                 waiting: BTreeSet::new(),
                 drained: Totals::default(),
                 turn: lane.host.random() as u32 % count.max(1),
+                asked_at: lane.host.now(),
             };
             index.last_epoch += 1;
             index.groups.insert(id, (index.last_epoch, group));
@@ -334,6 +338,16 @@ impl Walk<'_> {
     /// Whether it has ended early.
     pub fn is_outdated(&self) -> bool {
         self.with_group(|_| ()).is_none()
+    }
+
+    /// Notes that it is for a POP.
+    pub fn note_asked(&self, now: Duration) {
+        self.with_group(|group| group.asked_at = now);
+    }
+
+    /// How long it is since the last walk for a POP, as far as this leader knows.
+    pub fn idle_time(&self, now: Duration) -> Duration {
+        (self.with_group(|group| now.saturating_sub(group.asked_at))).unwrap_or_default()
     }
 
     /// Has the group's next walk start after `source`.

@@ -1,4 +1,4 @@
-//! Acks, nacks and extensions. A receipt names its lane, which alone checks it.
+//! Acks, nacks, extensions and giving up. A receipt names its lane, which alone checks it.
 //!
 //! After an ack in a transaction, the lease lasts until the transaction ends on its lane.
 
@@ -82,6 +82,10 @@ fn settle(
         None if lane.proposed_state().queues().contains(queue) => return Err(Error::NotReady),
         None => return Err(QueueError::InvalidReceipt.into()),
     };
+    if settlement.protocol() > catalog.cluster().protocol().max(1) {
+        // This node's catalog is behind its caller's.
+        return Err(Error::NotReady);
+    }
     let now_ms = lane.clock.stamp_ms();
     let checked = lane
         .proposed_state()

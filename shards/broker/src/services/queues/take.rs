@@ -176,6 +176,7 @@ async fn take(
     };
     let queues = leader.router.leader::<ReadyQueues>(lane.id)?;
     let (mut walk, mut visited) = (queues.walk(&route), 0);
+    walk.note_asked(lane.host.now());
     while let Some(source) = walk.next() {
         if source.is_read_on(lane) {
             let had_none = taker.taken.leases.0.is_empty();

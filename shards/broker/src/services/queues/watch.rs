@@ -78,6 +78,7 @@ async fn watch(
             pace_nth(examined).await;
         }
         let now = lane.host.now();
+        walk.note_asked(now);
         if ready > 0 || now >= end {
             return Ok(ready);
         }
@@ -139,6 +140,7 @@ impl CountReady {
         let (lane, route) = (&queues.lane, leader.routes.get(self.group)?);
         lane.check_running()?;
         let (mut walk, mut ready, mut examined) = (queues.walk(&route), 0, 0);
+        walk.note_asked(lane.host.now());
         while let Some(source) = walk.next() {
             ready += walk.examine(&source).ready;
             // A queue counts what retention takes only from its first POP on, so that must come.
@@ -155,5 +157,26 @@ impl CountReady {
         } else {
             ready as u32
         })
+    }
+}
+
+/// Is answered with how long no POP of the group has reached the lane.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct IdleTime(pub QueueGroupId);
+
+impl Call for IdleTime {
+    const OP: Op = Op(207);
+    type Reply = Duration;
+
+    fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<Duration>) {
+        serve_as_leader(
+            router,
+            lane,
+            responder,
+            |leader, queues: Rc<ReadyQueues>, responder| {
+                let route = leader.routes.get(self.0);
+                responder.send(route.map(|route| queues.walk(&route).idle_time(router.host.now())));
+            },
+        );
     }
 }
