@@ -159,8 +159,12 @@ impl Catalog {
         }
         let shared = GroupTopic::DeadLetters.name(&group.name);
         let mut others = self.queue_groups().named(&group.name);
-        let served = self.topic(&shared).ok().and_then(|it| it.dead_letters_of.as_ref());
+        let served = self
+            .topic(&shared)
+            .ok()
+            .and_then(|it| it.dead_letters_of.as_ref());
         let is_free = is_valid_topic_name(&shared)
+            && shared != source.name
             && served.is_none_or(|(_, served)| *served == group.name)
             && others.all(|other| other.settings.dead_letter_topic != shared);
         group.settings.dead_letter_topic = match is_free {

@@ -2,6 +2,7 @@
 
 pub mod client;
 pub mod members;
+pub mod pop;
 mod replies;
 mod sends;
 mod signatures;

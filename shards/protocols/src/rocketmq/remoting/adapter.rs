@@ -10,6 +10,7 @@ use super::call::{Call, ReplyTo, frame};
 use super::counters::Counters;
 use super::requests::{self, REQUESTS, SEND, SEND_BATCH, SEND_SHORT};
 use super::sends;
+use super::state::State;
 use crate::connection::{
     Adapter, Frame, FrameRejection, PendingReply, Refuse, Reply, Session, SignedFrames, Violation,
 };
@@ -67,8 +68,8 @@ impl Adapter for Remoting {
     ) -> Result<PendingReply, Violation> {
         let (request, body) = Command::decode_header(frame)?;
         self.has_served = true;
-        // Nothing waits for what clients answer to the server's own requests.
         if request.is_reply() {
+            session.state::<State>().questions.answer(&request, body);
             return Ok(PendingReply::Write(Reply::default().ready()));
         }
         tracing::debug!(peer = %session.peer, code = request.code, id = request.opaque, "request");

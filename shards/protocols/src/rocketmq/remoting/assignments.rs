@@ -52,10 +52,16 @@ fn share(queues: usize, place: usize, members: usize, is_circular: bool) -> Vec<
 /// 400.
 pub(super) async fn query(call: &Call) -> Result<Command, Refusal> {
     let query: Query = call.json()?;
-    let (group, is_retry) = (&*query.consumer_group, query.topic.starts_with(RETRY_PREFIX));
+    let (group, is_retry) = (
+        &*query.consumer_group,
+        query.topic.starts_with(RETRY_PREFIX),
+    );
     let settings = call.caller.send(GetRocketMqGroup { group }).await?;
     let (count, is_pulled) = match topics::find::<Describe>(&call.caller, &query.topic) {
-        Ok(it) => (it.partitions.len(), is_retry || settings.pulled.contains(&it.id)),
+        Ok(it) => (
+            it.partitions.len(),
+            is_retry || settings.pulled.contains(&it.id),
+        ),
         // It has a route, and an empty queue, before its first retry.
         Err(refusal) if is_retry && refusal.code == code::NO_TOPIC => (1, true),
         Err(refusal) => return Err(refusal),

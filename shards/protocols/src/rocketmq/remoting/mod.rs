@@ -6,18 +6,22 @@
 #![allow(dead_code)]
 
 mod adapter;
+mod assignments;
 mod call;
 mod counters;
 mod halves;
 mod locks;
 mod members;
 mod offsets;
+mod pop;
 mod progress;
 mod pulled;
 mod pulls;
+mod questions;
 mod replies;
 mod requests;
 mod retries;
+mod retry_limit;
 mod routes;
 mod sends;
 mod state;

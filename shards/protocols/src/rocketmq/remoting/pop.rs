@@ -15,12 +15,12 @@ use millrace_wire::rocketmq::{Command, FRAME_BYTES_MAX, code, property};
 use super::call::Call;
 use super::members;
 use super::retry_limit::{self, Verdict};
+use crate::rocketmq::filters;
 use crate::rocketmq::message::Queue;
 use crate::rocketmq::names::BROKER;
 use crate::rocketmq::position::store_host;
 use crate::rocketmq::queues::{self, Receive, Received};
 use crate::rocketmq::refusal::Refusal;
-use crate::rocketmq::filters;
 
 /// The rest of a frame is for its header.
 const BODY_BYTES_MAX: usize = FRAME_BYTES_MAX - 1024;
@@ -57,13 +57,13 @@ pub(super) async fn pop(call: &Call) -> Result<Command, Refusal> {
     };
     let (result, body) = match queues::receive(&call.caller, request).await {
         Ok(received) if received.is_empty() => (code::POP_NONE, Vec::new()),
-        Ok(mut received) => {
+        Ok(received) => {
             let body = write_messages(call, &topic, &received, invisible_ms).await?;
             received.permit.resize(body.capacity());
             call.hold(received.permit);
             (code::SUCCESS, body)
         }
-        Err(Error::LimitExceeded { limit, .. }) if limit.contains("waiters") => {
+        Err(Error::LimitExceeded { limit, .. }) if limit.contains("wait") => {
             (code::POP_TOO_MANY_WAITERS, Vec::new())
         }
         Err(error) => return Err(error.into()),
@@ -99,7 +99,10 @@ async fn write_messages(
     let (mut spent, mut too_large, mut steps) = (Vec::new(), None, steps());
     for mut delivery in received.deliveries() {
         let message = &mut delivery.message;
-        match limit.judge(message.reconsume_times, now_ms.saturating_sub(message.born_ms)) {
+        match limit.judge(
+            message.reconsume_times,
+            now_ms.saturating_sub(message.born_ms),
+        ) {
             Verdict::Deliver { reconsume_times } => message.reconsume_times = reconsume_times,
             Verdict::Dead => {
                 spent.push(delivery.receipt);

@@ -65,6 +65,11 @@ requests! {
     222 "reset_offsets" => progress::reset,
 
     // POP.
+    400 "get_assignment" => assignments::query,
+    401 "set_mode" => assignments::set_mode,
+    200050 "pop" => pop::pop,
+    200051 "ack" => pop::ack,
+    200053 "change_invisible" => pop::change_invisible,
 
     // mqadmin.
 }

@@ -6,20 +6,16 @@
 
 use std::time::Duration;
 
-use async_channel::Sender;
 use futures_lite::future::or;
 use millrace_wire::rocketmq::{Command, code};
 
 use super::call::Call;
 use super::members;
 use super::state::State;
-use crate::connection::Session;
 
 const GET_RUNNING_INFO: i32 = 307;
 /// The messages' leases run meanwhile.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// Of an answer. The rest is not searched.
-const ANSWER_BYTES_MAX: usize = 1 << 20;
 /// The client's limit if the application sets none.
 const CLIENTS_DEFAULT: i32 = 16;
 /// An hour short of the client's four, for the lease and for the clocks' skew.
@@ -39,7 +35,9 @@ pub(super) enum RetryLimit {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
-    Deliver { reconsume_times: i32 },
+    Deliver {
+        reconsume_times: i32,
+    },
     /// It has had the retries that the application allows.
     Dead,
 }
@@ -59,11 +57,11 @@ impl RetryLimit {
     }
 
     /// The answer is JSON but for its maps of queues, so it cannot be parsed as that.
-    fn of(answer: &Command, body: &[u8]) -> Self {
+    fn of(answer: &Command) -> Self {
         if answer.code != code::SUCCESS {
             return Self::None;
         }
-        let text = String::from_utf8_lossy(&body[..body.len().min(ANSWER_BYTES_MAX)]);
+        let text = String::from_utf8_lossy(&answer.body);
         let Some((_, rest)) = text.split_once("\"maxReconsumeTimes\":") else {
             return Self::Unknown;
         };
@@ -76,21 +74,13 @@ impl RetryLimit {
     }
 }
 
-/// A connection's questions that await their answers. Each belongs to a POP that is running.
-#[derive(Default)]
-pub(super) struct Questions(Vec<(i32, Sender<RetryLimit>)>);
-
 pub(super) async fn ask(call: &Call, group: &str) -> RetryLimit {
     if call.request.language != "JAVA" {
         return RetryLimit::None;
     }
     let host = call.caller.host();
-    let ((sender, answer), opaque) = (async_channel::bounded(1), host.random() as i32);
-    {
-        let Questions(open) = &mut call.session.state::<State>().questions;
-        open.retain(|(_, sender)| !sender.is_closed());
-        open.push((opaque, sender));
-    }
+    let opaque = host.random() as i32;
+    let answer = call.session.state::<State>().questions.open(opaque);
     let question = Command::request(GET_RUNNING_INFO)
         .with("consumerGroup", group)
         .with("clientId", members::own_id(call, group).unwrap_or_default())
@@ -104,15 +94,7 @@ pub(super) async fn ask(call: &Call, group: &str) -> RetryLimit {
         None
     };
     let answered = or(async { answer.recv().await.ok() }, silence).await;
-    answered.unwrap_or(RetryLimit::Unknown)
-}
-
-/// Takes a client's reply to a request of the server's own.
-pub(super) fn take_answer(session: &Session, answer: &Command, body: &[u8]) {
-    let Questions(open) = &mut session.state::<State>().questions;
-    if let Some(at) = open.iter().position(|it| it.0 == answer.opaque) {
-        _ = open.swap_remove(at).1.try_send(RetryLimit::of(answer, body));
-    }
+    answered.map_or(RetryLimit::Unknown, |answer| RetryLimit::of(&answer))
 }
 
 #[cfg(test)]
@@ -121,7 +103,8 @@ mod tests {
 
     #[test]
     fn the_client_never_gets_a_count_at_which_it_would_drop_a_message() {
-        let limits = (1..20).flat_map(|own| [RetryLimit::Set(own), RetryLimit::Unknown].map(|it| (it, own)));
+        let limits =
+            (1..20).flat_map(|own| [RetryLimit::Set(own), RetryLimit::Unknown].map(|it| (it, own)));
         for (limit, own) in limits.chain([(RetryLimit::Default, 16)]) {
             for count in 0..30 {
                 for age_ms in [0, 4 * 3_600_000] {

@@ -3,6 +3,8 @@
 use async_channel::Sender;
 use millrace_broker::api::ProducerGroup;
 
+use super::questions::Questions;
+
 /// Reached through `Session::state`.
 #[derive(Default)]
 pub(super) struct State {
@@ -12,4 +14,5 @@ pub(super) struct State {
     pub producer_groups_changed: Option<Sender<()>>,
     /// How many of its pulls may wait for as long as they ask.
     pub long_pulls: usize,
+    pub questions: Questions,
 }
