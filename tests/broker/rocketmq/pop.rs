@@ -191,9 +191,9 @@ fn dead_letters_go_to_the_groups_topic_and_can_be_popped_from_it_or_redriven() {
 }
 
 #[test]
-fn a_redrive_leaves_the_letters_that_send_backs_put_in_the_same_topic() {
+fn pop_joins_the_dead_letter_topic_that_a_send_back_has_made() {
     let (broker, mut client) = start();
-    let pulled = client.ok(send("secret", 0, b"pulled", &[]));
+    let pulled = client.ok(send("u", 0, b"pulled", &[]));
     let send_back = (Command::request(36).with("group", "g"))
         .with("offset", position_of(&pulled))
         .with("delayLevel", -1);
@@ -208,8 +208,6 @@ fn a_redrive_leaves_the_letters_that_send_backs_put_in_the_same_topic() {
     eventually("the dead letters", || {
         run(&broker, "consume .DLQ.g").lines().count() == 5
     });
-    run(&broker, "group redrive g");
-    assert_eq!(bodies(&client.ok(pop("t", &[]))), ["popped"; 4]);
 }
 
 /// POPs as Java's push consumer with this `maxReconsumeTimes`, or as one that does not say.

@@ -7,10 +7,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use millrace_model::QueueGroupId;
-use millrace_model::queue::dead_letter;
 use millrace_replication::cluster::Context;
-use millrace_state::filter::Filter;
-use millrace_state::group_topics::GroupTopic;
 use millrace_state::queues::{QueueGroup, QueueId};
 use millrace_state::{Catalog, Error, GroupError, LaneId, Topic, TopicId};
 use rustc_hash::FxHashMap;
@@ -28,8 +25,6 @@ pub struct QueueRoutes {
 pub struct QueueRoute {
     pub group: Arc<QueueGroup>,
     pub topic: Arc<Topic>,
-    /// If it has RocketMQ's dead-letter topic: its name, and the group as it reads that.
-    shared_letters: Option<(String, QueueGroup)>,
     catalog_version: u64,
     /// The group's topic, then its dead-letter topics.
     topics: Vec<Rc<TopicLanes>>,
@@ -74,25 +69,7 @@ impl TopicLanes {
     }
 }
 
-/// RocketMQ's dead-letter topic also holds letters of the group's other topics, which the workers of
-/// `topic` may have no right to. So a redrive passes only those that came from `topic`'s queues.
-fn for_own_letters(group: &QueueGroup, topic: &Topic) -> QueueGroup {
-    let condition = format!("\"{}\" = '{}'", dead_letter::TOPIC, topic.name);
-    let filter = Filter::parse(None, Some(&condition));
-    let mut group = group.clone();
-    group.filter = Some(filter.expect("a topic's name is short, and has no quote"));
-    group
-}
-
 impl QueueRoute {
-    /// The group, with the filter that holds in `source`.
-    pub fn group_in(&self, source: &Source<'_>) -> &QueueGroup {
-        match &self.shared_letters {
-            Some((name, group)) if source.is_dead_letters && **source.topic_name == **name => group,
-            _ => &self.group,
-        }
-    }
-
     pub fn lanes(&self) -> impl Iterator<Item = LaneId> {
         self.lanes.iter().copied()
     }
@@ -201,10 +178,7 @@ impl QueueRoutes {
         );
         let lanes =
             BTreeSet::from_iter(topics.iter().flat_map(|read| read.numbers.keys().copied()));
-        let shared = GroupTopic::DeadLetters.name(&group.name);
-        let has_shared = topics[1..].iter().any(|read| *read.name == *shared);
         Some(QueueRoute {
-            shared_letters: has_shared.then(|| (shared, for_own_letters(group, topic))),
             group: group.clone(),
             topic: topic.clone(),
             catalog_version: catalog.version(),

@@ -258,7 +258,7 @@ impl Taker<'_> {
                 }
                 PickEnd::Missing { offset, is_new } => {
                     // A filter or a busy key can make it pass over any number.
-                    let group = self.route.group_in(source);
+                    let group = &self.route.group;
                     let may_skip = group.is_ordered == Some(true)
                         || group.filter.as_ref().is_some_and(|it| !it.is_all());
                     let ahead = if may_skip {
@@ -305,7 +305,7 @@ impl Taker<'_> {
             .of(self.lane, source.queue.partition)
             .find(offset)
             .and_then(|(batch, _)| batch.cloned());
-        if let (Some(batch), Some(filter)) = (&batch, &self.route.group_in(source).filter)
+        if let (Some(batch), Some(filter)) = (&batch, &self.route.group.filter)
             && let Some(record) = batch.records_from(offset.0).next()
         {
             let passes = filter.matches_in_steps(record.headers, &mut steps()).await;
@@ -331,7 +331,7 @@ impl Taker<'_> {
 
     /// Picks within the memory that is `reserved` or free.
     fn step(&mut self, source: &Source<'_>, reserved: usize) -> (PickEnd, Vec<Granted>) {
-        let (leader, lane, group) = (self.leader, self.lane, self.route.group_in(source));
+        let (leader, lane, group) = (self.leader, self.lane, &*self.route.group);
         let partition = source.queue.partition;
         let Some(offsets) = deliverable(lane, partition) else {
             return (PickEnd::Done, Vec::new());
