@@ -12,6 +12,8 @@ use crate::limits::{GROUP_NAME_BYTES_MAX, METADATA_BYTES_MAX};
 pub enum GroupProtocol {
     Wire,
     Kafka,
+    /// Never stored or sent to another node: its members are known only by their connections.
+    RocketMq,
 }
 
 impl fmt::Display for GroupProtocol {
@@ -19,6 +21,7 @@ impl fmt::Display for GroupProtocol {
         formatter.write_str(match self {
             Self::Wire => "wire",
             Self::Kafka => "kafka",
+            Self::RocketMq => "rocketmq",
         })
     }
 }

@@ -88,10 +88,18 @@ fn operators_see_a_groups_members_and_subscriptions() {
     assert_eq!(client.call(of_group(203, "other")).code, 206);
 
     let listed = broker.cli(&["group", "list"], b"").success();
-    assert_mentions(&listed, &["billing", "rocketmq"]);
+    assert_mentions(&listed, &["billing"]);
     let described = broker.cli(&["group", "describe", "billing", "--json"], b"");
     let described = &json_lines(&described.success())[0];
     assert_eq!(described["state"], "stable");
+    assert_eq!(described["protocol"], "rocketmq");
+    broker.cli(&["topic", "create", "orders.v1"], b"").success();
+    for command in [
+        ["group", "delete", "billing"],
+        ["topic", "delete", "orders.v1"],
+    ] {
+        assert_mentions(broker.cli(&command, b"").failure(), &["member"]);
+    }
     assert_eq!(described["members"][0]["id"], "10.0.0.1@\"7\"");
     drop(client);
     eventually("the group to go", || {
@@ -131,7 +139,7 @@ fn a_filter_is_checked_and_a_bad_heartbeat_is_refused() {
 #[test]
 fn memberships_take_bounded_memory_which_comes_back() {
     let broker = Setup::new().with_rocketmq().start();
-    let (mut client, tags) = (Remoting::to(&broker), "t".repeat(200 << 10));
+    let (mut client, tags) = (Remoting::to(&broker), "t".repeat(50 << 10));
     let mut replies =
         (0..1000).map(|at| client.call(heartbeat("c", &format!("g{at}"), "t", &tags)));
     let refused = replies.position(|it| it.remark.contains("broker.memory"));

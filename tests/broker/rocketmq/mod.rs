@@ -1,9 +1,11 @@
 //! RocketMQ's two protocols, spoken by small clients of our own.
 
+mod admin;
 pub mod client;
+mod client_rights;
 pub mod members;
 pub mod pop;
-mod replies;
+pub mod replies;
 mod sends;
 mod signatures;
 pub mod signing;

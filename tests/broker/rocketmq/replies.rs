@@ -3,7 +3,7 @@
 use super::client::{Command, Remoting, field, joined, send};
 use crate::support::{Cluster, Setup, assert_mentions, eventually, noise};
 
-const REPLY_TOPIC: &str = "DefaultCluster_REPLY_TOPIC";
+pub const REPLY_TOPIC: &str = "DefaultCluster_REPLY_TOPIC";
 
 fn properties<'a>(client: &'a str, id: &'a str) -> [(&'a str, &'a str); 3] {
     [
@@ -13,11 +13,11 @@ fn properties<'a>(client: &'a str, id: &'a str) -> [(&'a str, &'a str); 3] {
     ]
 }
 
-fn request(client: &str, id: &str) -> Command {
+pub fn request(client: &str, id: &str) -> Command {
     send("questions", 0, b"?", &properties(client, id))
 }
 
-fn reply(client: &str, id: &str, body: &[u8]) -> Command {
+pub fn reply(client: &str, id: &str, body: &[u8]) -> Command {
     Command {
         code: 325,
         ..send(REPLY_TOPIC, 0, body, &properties(client, id))

@@ -81,9 +81,9 @@ pub use groups::{
     CommitOffsets, Committer, CoordinatedGroups, DeleteGroup, DeleteOffsets, DescribeGroup,
     DescribeKafkaGroup, FetchOffsets, FetchedOffset, FetchedOffsets, GetGroupStatus,
     GroupAdminError, GroupDetails, GroupStatus, Heartbeat, JoinGroup, JoinKafkaGroup,
-    KafkaHeartbeat, LeaveGroup, LeaveKafkaGroup, ListCoordinatedGroups, ListGroups, MemberError,
-    NewOffset, NewOffsets, PendingOffsets, RegisterGroup, ResetGroup, ResetTo, SetGroupFilter,
-    SyncGroup, SyncKafkaGroup,
+    KafkaHeartbeat, LeaveGroup, LeaveKafkaGroup, ListCoordinatedGroups, ListGroups,
+    ListTopicGroups, MemberError, NewOffset, NewOffsets, PendingOffsets, RegisterGroup, ResetGroup,
+    ResetTo, SetGroupFilter, SyncGroup, SyncKafkaGroup,
 };
 
 pub use crate::services::groups::{

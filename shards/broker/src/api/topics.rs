@@ -16,6 +16,7 @@ use super::request::Request;
 use super::scope::Scope;
 use super::topic_rights;
 use crate::services::catalog::{CALL_TOPICS_MAX, Changed, plan_topic};
+use crate::services::clients;
 use crate::services::groups::live_group_on;
 
 /// In a list of all topics: a handle and a name, and the nodes of a partition.
@@ -127,7 +128,9 @@ impl<'a> ChangeTopic<'a> {
             let transactional_id = shown(ResourceType::TransactionalId, &open.id).into();
             return Err(ChangeTopicError::InTransaction { transactional_id });
         }
-        match live_group_on(router, name).await? {
+        let connected = clients::group_names(router, Some(name)).await?;
+        let connected = connected.first().map(|group| group.to_string());
+        match live_group_on(router, name).await?.or(connected) {
             Some(group) => Err(ChangeTopicError::BeingRead {
                 group: shown(ResourceType::Group, &group),
             }),

@@ -12,6 +12,7 @@ pub mod read;
 pub mod refusal;
 pub mod remoting;
 pub mod retry;
+pub mod search;
 pub mod send;
 pub mod signatures;
 pub mod topics;

@@ -9,9 +9,9 @@ use millrace_broker::api::{
 };
 use millrace_model::Offset;
 use millrace_runtime::pace;
-use millrace_state::Error;
 use millrace_state::filter::Filter;
 use millrace_state::kafka_groups::Phase;
+use millrace_state::{Error, GroupProtocol};
 use millrace_wire::v2::Fields;
 use millrace_wire::v2::extension::{
     GroupDescription, MemberDescription, PositionDescription, ResetTarget,
@@ -155,7 +155,7 @@ async fn described(call: &Call, name: String, details: GroupDetails) -> Result<R
         partitions: 0,
     };
     let protocol = match &view {
-        _ if members.is_empty() && !clients.is_empty() => Some("rocketmq".into()),
+        _ if members.is_empty() && !clients.is_empty() => Some(GroupProtocol::RocketMq.to_string()),
         view => view.as_ref().map(|view| view.protocol.to_string()),
     };
     let state = match view.as_ref().map(|view| view.phase) {

@@ -8,7 +8,7 @@ use millrace_model::acl::AclOperation;
 use millrace_runtime::pace;
 use millrace_state::filter::Filter;
 use millrace_state::offsets::{Commit, RESET_MARK_PROTOCOL};
-use millrace_state::{Error, GroupError, Placement};
+use millrace_state::{Error, GroupError, GroupProtocol, Placement};
 
 use super::coordinator::send;
 use super::describe::{GroupDetails, describe_after_change};
@@ -18,6 +18,7 @@ use crate::api::handles::{Describe, TopicHandle};
 use crate::api::request::Request;
 use crate::api::scope::Scope;
 use crate::routing::Routing;
+use crate::services::clients;
 use crate::services::groups as service;
 use crate::services::records::{FindByTime, extents};
 
@@ -196,6 +197,10 @@ impl Request for DeleteGroup<'_> {
     }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, GroupAdminError> {
+        if !(clients::member_ids(&scope.router, self.group).await?).is_empty() {
+            let protocol = GroupProtocol::RocketMq;
+            return Err(Error::from(GroupError::InUse { protocol }).into());
+        }
         let group = self.group.to_owned();
         let deleted = send(scope, self.group, service::DeleteGroup { group }).await;
         scope.audit_change("group.delete", self.group, "consumers", &deleted);

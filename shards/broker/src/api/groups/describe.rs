@@ -14,6 +14,7 @@ use millrace_state::{Error, GroupError, LaneId};
 use super::coordinator::send;
 use super::error::GroupAdminError;
 use crate::api::access::{Access, Names, Need};
+use crate::api::handles::{Describe, TopicHandle};
 use crate::api::request::{Request, retain_paced};
 use crate::api::scope::Scope;
 use crate::routing::Routing;
@@ -23,6 +24,7 @@ use crate::services::groups::{
     DescribedGroup, GroupSummary, GroupView, Position, UNNAMED_TOPIC, group_names,
     measured_positions, wait_for_stable_offsets,
 };
+use crate::services::search::groups_of;
 
 /// A group in a list, and a partition in a group's description, each with its encoding.
 const GROUP_BYTES: usize = 192;
@@ -49,13 +51,38 @@ impl Request for ListGroups {
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let (consumers, catalog) = (group_names(&scope.router).await?, scope.router.catalog());
         let queues = catalog.queue_groups().iter().map(|it| it.name.clone());
-        let connected = clients::group_names(&scope.router).await?;
+        let connected = clients::group_names(&scope.router, None).await?;
         let connected = connected.iter().map(|name| name.to_string());
         let mut names = BTreeSet::new();
         for name in consumers.into_iter().chain(queues).chain(connected) {
             names.extend(Some(name).filter(|name| is_listed(scope, name)));
             pace().await;
         }
+        Ok(names)
+    }
+}
+
+/// Lists the groups that read a topic, or have read it, and that the caller may describe.
+pub struct ListTopicGroups<'a> {
+    pub topic: &'a TopicHandle<Describe>,
+}
+
+impl ListTopicGroups<'_> {
+    const GROUPS_MAX: usize = 100;
+}
+
+impl Request for ListTopicGroups<'_> {
+    const ACCESS: Access = Access::needs(&[Need::some_topic(AclOperation::Describe)]);
+    type Reply = Vec<String>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        let mut names = groups_of(&scope.router, self.topic).await?;
+        let connected = clients::group_names(&scope.router, Some(&self.topic.name)).await?;
+        names.extend((connected.iter().take(Self::GROUPS_MAX)).map(|name| name.to_string()));
+        let mut names = Vec::from_iter(names);
+        retain_paced(&mut names, |name| is_listed(scope, name)).await;
+        names.truncate(Self::GROUPS_MAX);
         Ok(names)
     }
 }

@@ -16,7 +16,7 @@ pub use admin::{DeleteGroup, ResetGroup, ResetGroupOffsets, ResetTo, SetGroupFil
 pub(super) use coordinator::note_closed_topic;
 pub use describe::{
     CoordinatedGroups, DescribeGroup, DescribeKafkaGroup, GetGroupStatus, GroupDetails,
-    GroupStatus, ListCoordinatedGroups, ListGroups,
+    GroupStatus, ListCoordinatedGroups, ListGroups, ListTopicGroups,
 };
 pub(super) use describe::{hide_subscription, is_visible};
 pub use error::{GroupAdminError, MemberError};

@@ -145,17 +145,22 @@ pub async fn describe_members(router: &Router, group: &str) -> Result<GroupClien
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct ListGroups;
+pub struct ListGroups {
+    topic: Option<Arc<str>>,
+}
 
 impl Call for ListGroups {
     const OP: Op = Op(202);
     type Reply = Vec<Arc<str>>;
 
     fn serve(self, router: &Rc<Router>, _: LaneId, responder: Responder<Self::Reply>) {
-        answer(router, responder, async |router, clients| {
+        answer(router, responder, async move |router, clients| {
             let mut names = Vec::new();
             for shard in 0..router.options.cores.len() {
-                let own = clients.on_shard(shard, |home| Ok(home.members.borrow().group_names()));
+                let topic = self.topic.clone();
+                let own = clients.on_shard(shard, move |home| {
+                    Ok(home.members.borrow().group_names(topic.as_deref()))
+                });
                 names.extend(own.await?);
             }
             Ok(names)
@@ -163,9 +168,13 @@ impl Call for ListGroups {
     }
 }
 
-/// Of the groups that have members.
-pub async fn group_names(router: &Router) -> Result<BTreeSet<Arc<str>>, Error> {
-    Ok(join_names(ask_all(router, "", ListGroups).await?).await)
+/// Of the groups that have members, or of those that subscribe to `topic`.
+pub async fn group_names(
+    router: &Router,
+    topic: Option<&str>,
+) -> Result<BTreeSet<Arc<str>>, Error> {
+    let topic = topic.map(Arc::from);
+    Ok(join_names(ask_all(router, "", ListGroups { topic }).await?).await)
 }
 
 /// What is known of the request that a reply answers. The more useful sorts later.

@@ -200,7 +200,14 @@ impl Members {
         }
     }
 
-    pub fn group_names(&self) -> Vec<Arc<str>> {
-        self.groups.keys().cloned().collect()
+    /// Of all groups, or of those that subscribe to `topic`. One member speaks for its group.
+    pub fn group_names(&self, topic: Option<&str>) -> Vec<Arc<str>> {
+        let subscribes = |rows: &Group, topic| {
+            let last = rows.values().next_back();
+            last.is_some_and(|it| it.consumer.subscriptions.iter().any(|it| it.topic == topic))
+        };
+        let groups = self.groups.iter();
+        let wanted = groups.filter(|(_, rows)| topic.is_none_or(|it| subscribes(rows, it)));
+        wanted.map(|(name, _)| name.clone()).collect()
     }
 }

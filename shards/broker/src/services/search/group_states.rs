@@ -1,6 +1,7 @@
 //! Where a record stands in the groups of its topic. Its own lane knows of the queue groups, and any lane
 //! may coordinate a consumer group.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use millrace_model::Offset;
@@ -71,6 +72,19 @@ impl Call for GroupCommits {
             Ok(found)
         });
     }
+}
+
+/// The groups that subscribe to `topic`, have committed in it, or have a queue on it. Of more than
+/// [`GROUPS_MAX`], some may be missing.
+pub async fn groups_of(router: &Router, topic: &Topic) -> Result<BTreeSet<String>, Error> {
+    let call = GroupCommits {
+        topic: topic.name.clone(),
+        partitions: Vec::new(),
+    };
+    let (answers, catalog) = (router.ask_every_lane(call).await?, router.catalog());
+    let queues = catalog.queue_groups().on_topic(topic.id).take(GROUPS_MAX);
+    let consumers = answers.into_iter().flatten().map(|(group, _)| group);
+    Ok(consumers.chain(queues.map(|it| it.name.clone())).collect())
 }
 
 pub async fn add_queue_groups(

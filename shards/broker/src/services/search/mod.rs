@@ -13,6 +13,7 @@ mod topic;
 
 use crate::routing::Handler;
 
+pub use group_states::groups_of;
 pub use topic::{FOUND_BYTES_MAX, FoundRecords, TopicSearch};
 
 pub fn calls() -> Vec<Handler> {

@@ -6,11 +6,13 @@
 #![allow(dead_code)]
 
 mod adapter;
+mod admin;
 mod assignments;
 mod call;
 mod counters;
 mod halves;
 mod locks;
+mod lookups;
 mod members;
 mod offsets;
 mod pop;

@@ -22,29 +22,29 @@ use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::retry;
 
 /// A queue in a reply, with its topic's name.
-const QUEUE_BYTES: usize = 384;
+pub(super) const QUEUE_BYTES: usize = 384;
 /// The time of a queue's last consumed message takes a read, so only this many have one.
 const TIMED_QUEUES_MAX: usize = 128;
 
 /// JSON has no form for a map whose keys are queues. This is the one that RocketMQ's library reads.
 #[derive(Default)]
-struct OffsetTable(String);
+pub(super) struct OffsetTable(String);
 
 impl OffsetTable {
     /// No letter of a topic's name needs an escape.
-    fn add(&mut self, topic: &str, queue: u32, value: impl Display) {
+    pub fn add(&mut self, topic: &str, queue: u32, value: impl Display) {
         let comma = if self.0.is_empty() { "" } else { "," };
         let key =
             format_args!(r#"{{"brokerName":"{BROKER}","queueId":{queue},"topic":"{topic}"}}"#);
         write!(self.0, "{comma}{key}:{value}").expect("a string takes all that is written");
     }
 
-    fn reply(self, other_fields: &str) -> Command {
+    pub fn reply(self, other_fields: &str) -> Command {
         Command::success().with_body(format!(r#"{{{other_fields}"offsetTable":{{{}}}}}"#, self.0))
     }
 }
 
-fn refusal(error: GroupAdminError) -> Refusal {
+pub(super) fn refusal(error: GroupAdminError) -> Refusal {
     match error {
         GroupAdminError::Other(error) | GroupAdminError::Queues(error) => error.into(),
         error => Refusal::bad_parameter(error),

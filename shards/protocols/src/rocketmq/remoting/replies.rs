@@ -3,12 +3,15 @@
 
 use std::time::Duration;
 
-use millrace_broker::api::{AwaitReply, RequestKey, SendReply, TopicHandle, Undelivered, Write};
+use millrace_broker::api::{
+    AwaitReply, RequestKey, SendReply, TopicHandle, Undelivered, Write, steps,
+};
 use millrace_wire::rocketmq::{Command, FRAME_BYTES_MAX, Properties, code};
 
 use super::call::Call;
 use super::members::connected;
-use super::sends::{self, SendHeader};
+use super::routes::TEMPLATE_TOPIC;
+use super::sends::{Field, SYS_FLAG, SendHeader};
 use crate::connection::Session;
 use crate::rocketmq::position::store_host;
 use crate::rocketmq::refusal::Refusal;
@@ -17,6 +20,8 @@ use crate::rocketmq::refusal::Refusal;
 pub(super) const REPLY_TOPIC: &str = "DefaultCluster_REPLY_TOPIC";
 const REPLY_SHORT: i32 = 325;
 const PUSH_REPLY: i32 = 326;
+
+const PRODUCER_GROUP: Field = Field("a", "producerGroup");
 
 const CLIENT_ID: &str = "REPLY_TO_CLIENT";
 const CORRELATION_ID: &str = "CORRELATION_ID";
@@ -74,18 +79,13 @@ pub(super) async fn reply(call: &Call) -> Result<Command, Refusal> {
     let push = Command::oneway(PUSH_REPLY)
         .with(
             "producerGroup",
-            header
-                .text(sends::Field("a", "producerGroup"))
-                .unwrap_or_default(),
+            header.text(PRODUCER_GROUP).unwrap_or_default(),
         )
         .with("topic", REPLY_TOPIC)
-        .with("defaultTopic", super::routes::TEMPLATE_TOPIC)
+        .with("defaultTopic", TEMPLATE_TOPIC)
         .with("defaultTopicQueueNums", 1)
         .with("queueId", 0)
-        .with(
-            "sysFlag",
-            header.number::<i32>(sends::SYS_FLAG)?.unwrap_or(0),
-        )
+        .with("sysFlag", header.number::<i32>(SYS_FLAG)?.unwrap_or(0))
         .with("bornTimestamp", message.born_ms)
         .with("flag", message.flag)
         .with("properties", message.properties.as_str())
@@ -98,9 +98,7 @@ pub(super) async fn reply(call: &Call) -> Result<Command, Refusal> {
         return Err(Refusal::too_large("the reply is over 16 MiB"));
     }
     call.caller.reserve(2 * message.body.len()).await;
-    millrace_broker::api::steps()
-        .extend(&mut frame, message.body)
-        .await;
+    steps().extend(&mut frame, message.body).await;
     let send = SendReply {
         reply_topic: REPLY_TOPIC,
         key,

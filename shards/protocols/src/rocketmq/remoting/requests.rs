@@ -72,4 +72,18 @@ requests! {
     200053 "change_invisible" => pop::change_invisible,
 
     // mqadmin.
+    28 "get_broker_status" => admin::broker_status,
+    17 "update_topic" => admin::update_topic,
+    215 "delete_topic" => admin::delete_topic,
+    216 "delete_route" => admin::delete_route,
+    100 "put_value" => admin::order_config,
+    101 "get_value" => admin::order_config,
+    102 "delete_value" => admin::order_config,
+    351 "get_topic_config" => admin::topic_config,
+    202 "get_topic_status" => admin::topic_status,
+    300 "list_topic_groups" => admin::topic_groups,
+    200 "update_group" => admin::update_group,
+    207 "delete_group" => admin::delete_group,
+    12 "find_by_key" => lookups::by_key,
+    33 "find_by_position" => lookups::by_position,
 }
