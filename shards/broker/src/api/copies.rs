@@ -22,14 +22,11 @@ use crate::routing::Routing;
 use crate::services::catalog::PrepareGroupTopic;
 use crate::services::timers::find_timers;
 
-/// What a copy may have beyond its source's limit, for the headers that say where it is from.
-const ADDED_BYTES_MAX: usize = 1024;
-
 impl Caller {
     /// The most that a client may send as its own copy of a record of `source`.
     pub fn copy_bytes_max(&self, source: &TopicHandle<Read>) -> usize {
         let sizes = self.0.router.options.wire_sizes(&source.settings);
-        sizes.record_bytes_max + ADDED_BYTES_MAX
+        sizes.record_bytes_max
     }
 }
 

@@ -36,6 +36,7 @@ fn lane_metrics(monitor: &LagMonitor) -> Vec<Metric> {
         Metric::gauge("groups", "Consumer groups of all protocols that the lane coordinates", report.groups),
         Metric::gauge("group_members", "Members of Wire v2 groups", state.groups().live().map(|(_, group)| group.members().len() as u64).sum()),
         Metric::gauge("group_commits", "Pairs of group and partition with a committed offset", state.offsets().count() as u64),
+        Metric::gauge("group_locks", "Partitions that RocketMQ's orderly consumers have locked, once for each group", state.locks().count() as u64),
         Metric::gauge("group_lag_omitted", "Pairs of group and topic left out of millrace_group_lag", report.omitted),
         Metric::counter("refused_groups", "Joins and commits refused at a limit on the lane's groups or commits", groups.limits.refusals.get()),
         Metric::counter("deleted_idle_groups", "Groups deleted at a limit, after 7 days with no member and no commit", groups.limits.deletions.get()),
