@@ -13,6 +13,7 @@ use millrace_broker::{Shard, StartError};
 use millrace_protocols::adapter_counters;
 use millrace_protocols::connection::{Connections, listen};
 use millrace_protocols::kafka::KafkaAdapter;
+use millrace_protocols::rocketmq::grpc::GrpcService;
 use millrace_protocols::rocketmq::remoting::Remoting;
 use millrace_protocols::security::{Certificates, Worker, Workers};
 use millrace_protocols::wire::WireAdapter;
@@ -211,8 +212,12 @@ impl Core {
                 listener,
                 tls,
             )),
-            // Its adapter is yet to come.
-            ClientProtocol::RocketMqGrpc => return,
+            ClientProtocol::RocketMqGrpc => Box::pin(listen::accept_http2::<GrpcService>(
+                connections,
+                socket,
+                listener,
+                tls,
+            )),
         };
         let task = async move { or(closed.wait(), accepting).await };
         // So that a storm of new connections gives way to those that are being served.

@@ -22,5 +22,6 @@ pub fn adapter_counters() -> Vec<Box<dyn connection::AdapterCounters>> {
     vec![
         Box::new(kafka::Counters::default()),
         Box::new(rocketmq::remoting::Counters::default()),
+        Box::new(rocketmq::grpc::Counters::default()),
     ]
 }

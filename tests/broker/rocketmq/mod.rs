@@ -3,6 +3,9 @@
 mod admin;
 pub mod client;
 mod client_rights;
+mod grpc_calls;
+pub mod grpc_client;
+mod grpc_transport;
 pub mod members;
 pub mod pop;
 mod pulls;

@@ -4,6 +4,7 @@ pub mod code;
 mod command;
 mod fields;
 mod frame;
+pub mod grpc;
 mod message;
 mod properties;
 mod reader;

@@ -22,7 +22,7 @@ pub(super) struct Buffers {
 }
 
 /// Bytes that count until this is dropped.
-pub(super) struct Held {
+pub struct Held {
     buffers: Rc<Buffers>,
     bytes: usize,
 }

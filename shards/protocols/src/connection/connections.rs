@@ -31,7 +31,7 @@ const SWEEP: Duration = Duration::from_millis(500);
 const CONNECTIONS_PER_SKIP: usize = 1250;
 const SKIPS_MAX: usize = 7;
 /// How long a connection may hold budget without moving a byte while others wait for it.
-const STALL_CONTENDED: Duration = Duration::from_secs(3);
+pub(super) const STALL_CONTENDED: Duration = Duration::from_secs(3);
 /// How long a client that does not read can hold up a shutdown.
 const STALL_STOPPING: Duration = Duration::from_secs(2);
 

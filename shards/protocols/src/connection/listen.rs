@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::ErrorKind;
+use std::marker::PhantomData;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -9,12 +10,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
+use millrace_broker::api::Routing;
 use millrace_broker::api::limits::ADDRESS_CONNECTIONS_KEY;
 use millrace_runtime::net::{self, Stream};
 use millrace_state::cluster::{ClientProtocol, Listener};
 
 use super::adapter::Adapter;
 use super::connections::{Connections, Registration};
+use super::http2::{self, Service};
 use super::input::Input;
 use super::serve::serve;
 use super::session::{ClientInfo, Session, Transport};
@@ -33,6 +36,43 @@ struct MovableConnection<A> {
     tls: Option<Box<RefCell<Tls>>>,
 }
 
+/// How a connection is served once it has been admitted.
+trait Protocol: 'static {
+    const ROUTING: Routing;
+
+    fn spawn(self, registration: Registration, stream: Stream, tls: Option<Box<RefCell<Tls>>>);
+}
+
+struct Frames<A>(A);
+
+impl<A: Adapter> Protocol for Frames<A> {
+    const ROUTING: Routing = A::ROUTING;
+
+    fn spawn(self, registration: Registration, stream: Stream, tls: Option<Box<RefCell<Tls>>>) {
+        let movable = MovableConnection {
+            adapter: self.0,
+            input: Input::default(),
+            tls,
+        };
+        spawn_connection(registration, stream, movable);
+    }
+}
+
+struct Streams<S>(PhantomData<S>);
+
+impl<S: Service> Protocol for Streams<S> {
+    const ROUTING: Routing = S::ROUTING;
+
+    fn spawn(self, registration: Registration, stream: Stream, tls: Option<Box<RefCell<Tls>>>) {
+        let host = registration.connections.api().host().clone();
+        host.spawn(Box::pin(async move {
+            let (connections, session) = (&registration.connections, &registration.session);
+            http2::serve::<S>(connections, session, &Socket::new(stream, tls)).await;
+            connections.count_address(session.peer.ip(), -1).await;
+        }));
+    }
+}
+
 /// Accepts until it is dropped. Every shard does so on a duplicate of one non-blocking socket.
 /// `tls` does the handshakes. If the listener has it without demanding TLS, each client chooses.
 pub async fn accept<A: Adapter + Default>(
@@ -40,6 +80,29 @@ pub async fn accept<A: Adapter + Default>(
     socket: OwnedFd,
     listener: Arc<Listener>,
     tls: Option<Worker<Certificates>>,
+) {
+    accept_with(connections, socket, listener, tls, || Frames(A::default())).await;
+}
+
+/// As [`accept`], for a protocol over HTTP/2.
+pub async fn accept_http2<S: Service>(
+    connections: Rc<Connections>,
+    socket: OwnedFd,
+    listener: Arc<Listener>,
+    tls: Option<Worker<Certificates>>,
+) {
+    accept_with(connections, socket, listener, tls, || {
+        Streams::<S>(PhantomData)
+    })
+    .await;
+}
+
+async fn accept_with<P: Protocol>(
+    connections: Rc<Connections>,
+    socket: OwnedFd,
+    listener: Arc<Listener>,
+    tls: Option<Worker<Certificates>>,
+    protocol: impl Fn() -> P,
 ) {
     let socket = net::Listener::from(socket);
     connections.has_tls.update(|has| has || tls.is_some());
@@ -53,14 +116,7 @@ pub async fn accept<A: Adapter + Default>(
                     {
                         client.local_address = local.ip();
                     }
-                    admit(
-                        &connections,
-                        stream,
-                        peer,
-                        client,
-                        tls.clone(),
-                        A::default(),
-                    );
+                    admit(&connections, stream, peer, client, tls.clone(), protocol());
                 }
                 yield_now().await;
             }
@@ -86,22 +142,22 @@ pub fn accept_embedded(
         EMBEDDED_PEER,
         client,
         None,
-        adapter,
+        Frames(adapter),
     );
 }
 
-fn admit<A: Adapter>(
+fn admit<P: Protocol>(
     connections: &Rc<Connections>,
     mut stream: Stream,
     peer: SocketAddr,
     client: ClientInfo,
     handshakes: Option<Worker<Certificates>>,
-    adapter: A,
+    protocol: P,
 ) {
     if let Some(limit) = connections.reached_limit() {
         return refuse(connections, peer, limit);
     }
-    let registration = connections.register(client, A::ROUTING);
+    let registration = connections.register(client, P::ROUTING);
     connections.api().host().spawn(Box::pin(async move {
         let (connections, session) = (&registration.connections, &registration.session);
         if !connections.count_address(peer.ip(), 1).await {
@@ -116,12 +172,7 @@ fn admit<A: Adapter>(
             };
             tls = accepted;
         }
-        let movable = MovableConnection {
-            adapter,
-            input: Input::default(),
-            tls,
-        };
-        spawn_connection(registration, stream, movable);
+        protocol.spawn(registration, stream, tls);
     }));
 }
 

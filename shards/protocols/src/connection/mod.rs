@@ -4,6 +4,7 @@
 //! listen                accepts a connection, and hands one to another shard
 //! connections           the shard's table and sweep; `resources` is what its connections share
 //! serve                 one connection's task: its `reader` and its `writer`
+//! http2                 the same for a protocol that has streams
 //! adapter, reply        what a protocol supplies
 //! session               what a protocol is given; `login` has its ways to log in
 //! pipeline              the unanswered requests, and the ordered replies
@@ -24,6 +25,8 @@ mod adapter;
 mod buffers;
 mod connections;
 mod counters;
+mod frame_sizes;
+pub mod http2;
 mod input;
 pub mod listen;
 mod login;
@@ -47,6 +50,7 @@ mod timeouts;
 mod writer;
 
 pub use adapter::{Adapter, Frame, FrameRejection, PendingReply, Refuse, SignedFrames, Violation};
+pub use buffers::Held;
 pub use connections::Connections;
 pub use counters::{AdapterCounters, Counters};
 pub(crate) use input::SMALL_BYTES;

@@ -24,9 +24,9 @@ const SEALED_BYTES_UNPROVEN: usize = 16 << 10;
 /// Kept of a spilled reply while its socket is blocked.
 const KEPT_BYTES: usize = 512;
 /// How often a reply that is in others' way looks whether it must go to disk,
-const REVIEW: Duration = Duration::from_millis(5);
+pub(super) const REVIEW: Duration = Duration::from_millis(5);
 /// and when it goes even though nobody waits.
-const HOLD_MAX: Duration = Duration::from_millis(250);
+pub(super) const HOLD_MAX: Duration = Duration::from_millis(250);
 
 /// A large reply on its way out.
 struct Outgoing {

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use futures_lite::future::{or, pending, poll_fn, yield_now};
 use millrace_broker::api::Pause;
-use millrace_broker::api::limits::{DECOMPRESSED_KEY, FRAME_KEY, MEMORY_KEY};
 use millrace_runtime::{Permit, Task, pace};
 use millrace_state::quotas::QuotaKey;
 
@@ -20,8 +19,6 @@ use super::session::Session;
 use super::signed_frames::{FirstFrame, read_first};
 use super::socket::Socket;
 
-/// Stock clients' requests stay within this on their default settings.
-const NORMAL_BYTES: usize = (1 << 20) + (128 << 10);
 /// A connection that always has input gives way after this much, so that flushes are cut.
 const TURN_BYTES: usize = 256 * 1024;
 const HANGUP_POLL: Duration = Duration::from_millis(500);
@@ -127,7 +124,7 @@ impl<'a> Reader<'a> {
         let cost = frame.bytes + frame.expanded_bytes;
         let is_small = cost <= SMALL_BYTES;
         let signed = adapter.signed_frames();
-        if let Some(why) = self.check_size(frame, signed.is_some()) {
+        if let Some(why) = session.check_size(frame, signed.is_some()) {
             return self.discard(adapter, frame, why).await;
         }
         let mut first_permit = None;
@@ -162,17 +159,7 @@ impl<'a> Reader<'a> {
         // A large frame is held twice while it is served: as it came, and as what is made of it.
         let buffer_bytes = if is_small { 0 } else { cost };
         let reserved = cost + buffer_bytes + REQUEST_OVERHEAD_BYTES;
-        let budgets = &resources.budgets;
-        let budget = match cost {
-            ..=SMALL_BYTES => &budgets.small_frames,
-            ..=NORMAL_BYTES if !budgets.large_frames.can_reserve(reserved) => {
-                match self.is_proven {
-                    true => &budgets.proven_frames,
-                    false => &budgets.normal_frames,
-                }
-            }
-            _ => &budgets.large_frames,
-        };
+        let budget = (resources.budgets).for_frame(cost, reserved, self.is_proven);
         let permit = Rc::new(budget.reserve(reserved).await);
         let buffer_permit = (!is_small).then(|| permit.split(buffer_bytes));
         if first_permit.take().is_none() {
@@ -226,17 +213,8 @@ impl<'a> Reader<'a> {
     /// Ends the connection if its user has too many.
     async fn take_place(&self) -> Result<(), End> {
         // Boxed, or every connection would carry room for it.
-        let place = Box::pin(self.connections.take_place(self.session)).await;
-        let session = self.session;
-        if place.is_none() {
-            // Users may share a certificate, so its client still has the time to show a token.
-            if !session.end_login_by_certificate() {
-                return Err(End::Closed);
-            }
-            session.timeouts.handshake_since.set(session.now());
-        }
-        session.place.replace(place);
-        Ok(())
+        let may_stay = Box::pin(self.connections.give_place(self.session)).await;
+        may_stay.then_some(()).ok_or(End::Closed)
     }
 
     /// The shard to move to, unless something that may last keeps the connection here.
@@ -314,27 +292,6 @@ impl<'a> Reader<'a> {
         }
         self.was_paused = true;
         Ok(())
-    }
-
-    fn check_size(&self, frame: Frame, may_log_in: bool) -> Option<FrameRejection> {
-        let (session, options) = (self.session, self.session.resources.api.options());
-        let cost = frame.bytes + frame.expanded_bytes;
-        if cost > SMALL_BYTES && !may_log_in && session.must_log_in() {
-            session.control.note_denial();
-            return Some(FrameRejection::Anonymous);
-        }
-        let expanded_bytes_max = options.decompressed_bytes_max.unwrap_or(usize::MAX);
-        let limits = [
-            (FRAME_KEY, frame.bytes, options.frame_bytes_max),
-            (DECOMPRESSED_KEY, frame.expanded_bytes, expanded_bytes_max),
-            (MEMORY_KEY, cost, options.request_bytes()),
-        ];
-        let (key, _, bytes_max) = limits
-            .into_iter()
-            .find(|(_, bytes, bytes_max)| bytes > bytes_max)?;
-        session.counters().oversized_requests.add(1);
-        session.resources.api.limits().note(key);
-        Some(FrameRejection::TooLarge(key, bytes_max))
     }
 
     /// Reads on meanwhile, as far as the small buffer allows, to notice a client that leaves.

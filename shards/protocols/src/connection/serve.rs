@@ -64,18 +64,23 @@ pub(super) async fn serve<A: Adapter>(
     session.client.take();
 
     if moving.is_none() && !timeouts.expired.is_raised() && !input.has_ended() {
-        let discard = async {
-            let mut unwanted = vec![0; SMALL_BYTES];
-            let mut open = socket.close().await.is_ok();
-            while open {
-                open = matches!(
-                    poll_fn(|cx| socket.poll_read(cx, &mut unwanted)).await,
-                    Ok(1..)
-                );
-                yield_now().await;
-            }
-        };
-        or(session.resources.api.host().sleep(LINGER), discard).await;
+        linger(session, socket).await;
     }
     moving
+}
+
+/// Closes the socket for writing, and discards its input for a moment.
+pub(super) async fn linger(session: &Session, socket: &Socket) {
+    let discard = async {
+        let mut unwanted = vec![0; SMALL_BYTES];
+        let mut open = socket.close().await.is_ok();
+        while open {
+            open = matches!(
+                poll_fn(|cx| socket.poll_read(cx, &mut unwanted)).await,
+                Ok(1..)
+            );
+            yield_now().await;
+        }
+    };
+    or(session.resources.api.host().sleep(LINGER), discard).await;
 }

@@ -11,8 +11,22 @@ use super::place::{Place, PlaceKey};
 use super::session::Session;
 
 impl Connections {
-    /// The place of a connection that has just logged in, unless its user has too many.
-    pub(super) async fn take_place(&self, session: &Session) -> Option<Place> {
+    /// Gives a connection that has just logged in its place. False if it must close for want of one.
+    pub(super) async fn give_place(&self, session: &Session) -> bool {
+        let place = self.take_place(session).await;
+        if place.is_none() {
+            // Users may share a certificate, so its client still has the time to show a token.
+            if !session.end_login_by_certificate() {
+                return false;
+            }
+            session.timeouts.handshake_since.set(session.now());
+        }
+        session.place.replace(place);
+        true
+    }
+
+    /// `None` if its user has too many.
+    async fn take_place(&self, session: &Session) -> Option<Place> {
         let (api, room) = (self.api(), self.room_for_one());
         let is_crowded = room.in_reserve(1, api.options().reserve_percent) > 0;
         let Some(user) = session.caller.user_name().filter(|_| is_crowded) else {

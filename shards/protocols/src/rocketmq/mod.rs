@@ -3,6 +3,7 @@
 
 mod delivery;
 pub mod filters;
+pub mod grpc;
 mod inflate;
 pub mod message;
 pub mod names;

@@ -1,0 +1,85 @@
+//! An application's message, as it is sent and as it is delivered.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use super::common::{MessageType, Resource, Time};
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Message {
+    #[prost(message, optional, tag = "1")]
+    pub topic: Option<Resource>,
+    #[prost(btree_map = "string, string", tag = "2")]
+    pub user_properties: BTreeMap<String, String>,
+    #[prost(message, optional, tag = "3")]
+    pub system_properties: Option<SystemProperties>,
+    #[prost(bytes = "bytes", tag = "4")]
+    pub body: Bytes,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct SystemProperties {
+    #[prost(string, optional, tag = "1")]
+    pub tag: Option<String>,
+    #[prost(string, repeated, tag = "2")]
+    pub keys: Vec<String>,
+    #[prost(string, tag = "3")]
+    pub message_id: String,
+    #[prost(message, optional, tag = "4")]
+    pub body_digest: Option<Digest>,
+    #[prost(enumeration = "Encoding", tag = "5")]
+    pub body_encoding: i32,
+    #[prost(enumeration = "MessageType", tag = "6")]
+    pub message_type: i32,
+    #[prost(message, optional, tag = "7")]
+    pub born_timestamp: Option<Time>,
+    #[prost(string, tag = "8")]
+    pub born_host: String,
+    #[prost(message, optional, tag = "9")]
+    pub store_timestamp: Option<Time>,
+    #[prost(message, optional, tag = "11")]
+    pub delivery_timestamp: Option<Time>,
+    #[prost(string, optional, tag = "12")]
+    pub receipt_handle: Option<String>,
+    #[prost(int32, tag = "13")]
+    pub queue_id: i32,
+    #[prost(int64, optional, tag = "14")]
+    pub queue_offset: Option<i64>,
+    #[prost(message, optional, tag = "15")]
+    pub invisible_duration: Option<Time>,
+    #[prost(int32, optional, tag = "16")]
+    pub delivery_attempt: Option<i32>,
+    #[prost(string, optional, tag = "17")]
+    pub message_group: Option<String>,
+    #[prost(string, optional, tag = "18")]
+    pub trace_context: Option<String>,
+    /// The time until a half message is first checked.
+    #[prost(message, optional, tag = "19")]
+    pub orphaned_transaction_recovery_duration: Option<Time>,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Digest {
+    #[prost(enumeration = "DigestType", tag = "1")]
+    pub kind: i32,
+    /// In upper-case hex.
+    #[prost(string, tag = "2")]
+    pub checksum: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub enum DigestType {
+    Unspecified = 0,
+    Sha1 = 3,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub enum Encoding {
+    Unspecified = 0,
+    Identity = 1,
+    /// The C++ client means zlib by it.
+    Gzip = 2,
+}
