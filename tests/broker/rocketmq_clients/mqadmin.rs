@@ -73,7 +73,9 @@ pub fn admin_topics(stage: Stage) {
         eventually("the key to be found", || {
             let found = stage.try_mqadmin(&format!("queryMsgByKey -t {topic} -k {key}"));
             assert!(!found.concat().contains(&other["id"]), "{found:?}");
-            found.contains(&format!("{id} {queue} 1"))
+            found
+                .iter()
+                .any(|it| it.starts_with(&format!("{id} {queue} 1 ")))
         });
     }
     for query in [
