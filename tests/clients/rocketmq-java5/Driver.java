@@ -42,8 +42,8 @@ import org.apache.rocketmq.remoting.RPCHook;
 
 public class Driver {
     static final int INTERVAL_MS = 1000;
-    // The library's 3 s are too few for a JVM that starts on a busy machine.
-    static final int TIMEOUT_MS = 60_000;
+    // The library's 3 s are too few on a busy machine. Release 4 waits this long even after a connection breaks.
+    static final int TIMEOUT_MS = 25_000;
     static final PrintStream OUT = new PrintStream(System.out, true, UTF_8);
     static final Map<String, DefaultMQProducer> PRODUCERS = new ConcurrentHashMap<>();
     static final Map<String, Runnable> CLOSERS = new ConcurrentHashMap<>();
