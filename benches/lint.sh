@@ -12,7 +12,7 @@ PYTHONPATH=$tools python3 -m mypy --strict --scripts-are-modules --cache-dir /de
     "${sources[@]}" "${scripts[@]}"
 
 peers=$(dirname "$0")/peers
-for pair in rocketmq:QueueLoad kafka:EndToEnd; do
+for pair in rocketmq:QueueLoad rocketmq-client:RemotingLoad kafka:EndToEnd; do
     jars=$(dirname "$tools")/${pair%:*}
     [ -d "$jars" ] || mvn --quiet --batch-mode --file "$peers/java/${pair%:*}.xml" \
         dependency:copy-dependencies -DoutputDirectory="$(realpath -m "$jars")"

@@ -69,6 +69,8 @@ class Peer:
     # Its address, if it speaks Kafka's protocol, and what a topic needs there.
     kafka_address = ""
     flush = ""
+    # Its address, if it speaks RocketMQ's remoting protocol.
+    name_server = ""
     process: Process
 
     def __init__(self, rig: Rig) -> None:
@@ -123,18 +125,20 @@ class Peer:
     def settle(self) -> None:
         """Waits until a topic that was deleted takes nothing more from its next turn."""
 
-    def syncs_for_each_ack(self) -> float:
-        """The cache flushes that the disk completed, by its own count, for each lone record."""
+    def disk_flushes(self) -> int:
+        """The cache flushes that the disk has completed, by its own count."""
         device = os.stat(self.rig.dir).st_dev
         block = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").resolve()
         stat = (block.parent if (block / "partition").exists() else block) / "stat"
         # A disk with no volatile cache is never flushed, so count its writes.
         has_cache = (stat.parent / "queue/write_cache").read_text().strip() == "write back"
         has_fua = (stat.parent / "queue/fua").read_text().strip() == "1"
-        field = 15 if has_cache and not has_fua else 4
-        before = int(stat.read_text().split()[field])
+        return int(stat.read_text().split()[15 if has_cache and not has_fua else 4])
+
+    def syncs_for_each_ack(self) -> float:
+        before = self.disk_flushes()
         acks = (self.measure(ALONE, SYNC_SECONDS, warms_up=False) or {})["records"]
-        return float((int(stat.read_text().split()[field]) - before) / acks)
+        return float((self.disk_flushes() - before) / acks)
 
 
 def bench_flags(workload: Workload, seconds: float, warms_up: bool) -> str:
@@ -161,9 +165,10 @@ def bare(rig: Rig, workload: Workload, seconds: float) -> Report:
 class Millrace(Peer):
     name, settings = "Millrace", "its defaults"
 
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, rig: Rig, *settings: str) -> None:
         super().__init__(rig)
-        self.broker = Broker(rig)
+        self.broker = Broker(rig, *settings)
+        self.name_server = self.broker.addresses.get("rocketmq", "")
         self.process, self.kafka_address = self.broker.process, self.broker.addresses["kafka"]
         self.pids.append(self.process.pid)
 
