@@ -10,7 +10,6 @@ pub mod members;
 pub mod pop;
 mod pulls;
 pub mod replies;
-mod replies;
 mod retries;
 mod sends;
 mod signatures;
