@@ -184,10 +184,10 @@ impl User {
         (root.add_user(name, &token_of(name), &UserOptions::default())).unwrap();
         let groups = groups
             .iter()
-            .map(|group| Acl::allow(name, Read, Group, *group));
+            .map(|group| Acl::allow(name, Read, Group, group));
         let topics = topics
             .iter()
-            .map(|topic| Acl::allow(name, Read, Topic, *topic));
+            .map(|topic| Acl::allow(name, Read, Topic, topic));
         root.add_acls(&Vec::from_iter(groups.chain(topics)))
             .unwrap();
         Self::named(broker, name)
