@@ -77,7 +77,7 @@ fn only_a_reader_of_the_request_may_reply_and_no_other_user_gets_the_reply() {
     let mut stranger = User::add(&broker, "stranger", &[replies, (Topic, "other", Read)]);
     let mut replier = User::add(&broker, "replier", &[reads, replies]);
     assert_eq!(asker.call(request("id", "1")).code, 0);
-    assert_mentions(&reader.call(request("id", "1")).remark, &["another user"]);
+    assert_eq!(reader.call(request("id", "1")).code, 0);
     for user in [&mut reader, &mut stranger] {
         let refused = user.call(reply("id", "1", b"forged"));
         assert_eq!(refused.code, 16);

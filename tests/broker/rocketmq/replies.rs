@@ -69,6 +69,26 @@ fn a_reply_reaches_only_the_connection_that_sent_its_request() {
 }
 
 #[test]
+fn a_request_that_is_passed_on_stays_its_senders_until_that_disconnects() {
+    let broker = Setup::new().with_rocketmq().start();
+    let [mut asker, mut service] = [(); 2].map(|()| Remoting::to(&broker));
+    asker.ok(request("asker", "1"));
+    service.ok(request("asker", "1"));
+    service.ok(reply("asker", "1", b"one"));
+    assert_eq!(asker.pushed(326).body, "one");
+
+    asker.ok(request("asker", "2"));
+    drop(asker);
+    eventually("the client to be missed", || {
+        service.call(reply("asker", "none", b"")).code == 1
+    });
+    let mut asker = Remoting::to(&broker);
+    asker.ok(request("asker", "2"));
+    service.ok(reply("asker", "2", b"two"));
+    assert_eq!(asker.pushed(326).body, "two");
+}
+
+#[test]
 fn a_reply_crosses_nodes_and_goes_to_the_first_who_asked() {
     let cluster = Cluster::start_with_rocketmq(3);
     let [mut asker, mut replier] = [1, 2].map(|node| Remoting::to(cluster.node(node)));

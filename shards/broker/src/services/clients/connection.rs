@@ -51,6 +51,8 @@ pub(super) struct Membership {
 /// A connection's entry in its shard's table.
 pub struct ClientConnection {
     pub(super) key: ConnectionKey,
+    /// By which other shards tell that it is still open.
+    pub(super) alive: Arc<()>,
     pub(super) sink: Box<dyn ClientSink>,
     /// By group. Each has a row at the group's home shard, which counts its memory too.
     pub(super) memberships: RefCell<BTreeMap<Arc<str>, Membership>>,

@@ -4,7 +4,7 @@
 //! lets nobody receive a reply or send one.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use millrace_replication::cluster::Context;
@@ -44,9 +44,16 @@ impl RequestKey {
 pub(super) struct OpenRequest {
     pub user: Option<Arc<str>>,
     pub connection: ConnectionKey,
+    pub alive: Weak<()>,
     pub topic: TopicId,
     pub sent_at: Duration,
     pub expires_at: Duration,
+}
+
+impl OpenRequest {
+    fn is_connected(&self) -> bool {
+        self.alive.strong_count() > 0
+    }
 }
 
 pub(super) struct Requests {
@@ -68,20 +75,21 @@ impl Requests {
         }
     }
 
-    /// Only the user who sent a request can send it again.
+    /// A service may pass a request on with its properties, so the first sender keeps it. Once that
+    /// connection is closed, its user can send the request again.
     pub fn put(
         &mut self,
         context: &Context,
         key: RequestKey,
-        request: OpenRequest,
+        mut request: OpenRequest,
     ) -> Result<(), Error> {
         match self.rows.get(&key) {
-            Some(old) if old.user != request.user => {
-                return Err(Error::InvalidSetting {
-                    setting: "correlation id".into(),
-                    reason: "another user's request has it".into(),
-                });
+            Some(old) if old.user != request.user => return Ok(()),
+            Some(old) if old.connection == request.connection => {
+                request.sent_at = old.sent_at;
+                self.remove(&key);
             }
+            Some(old) if old.is_connected() => return Ok(()),
             Some(_) => self.remove(&key),
             None => self.admit(context, &key, request.user.as_deref())?,
         }
@@ -104,8 +112,9 @@ impl Requests {
             .inspect_err(|error| context.limits.note_error(error))
     }
 
+    /// Unless its connection is closed.
     pub fn get(&self, key: &RequestKey) -> Option<&OpenRequest> {
-        self.rows.get(key)
+        self.rows.get(key).filter(|it| it.is_connected())
     }
 
     pub fn remove(&mut self, key: &RequestKey) {

@@ -106,6 +106,7 @@ impl Clients {
         let shard = self.context.shard;
         let connection = Rc::new(ClientConnection {
             key: ConnectionKey { shard, number },
+            alive: Arc::default(),
             sink,
             memberships: RefCell::default(),
         });
@@ -190,13 +191,14 @@ impl Clients {
         topic: TopicId,
         timeout: Duration,
     ) -> Answer<()> {
-        let connection = connection.key;
+        let (alive, connection) = (Arc::downgrade(&connection.alive), connection.key);
         self.at_home(&key.client_id.clone(), move |home| {
             home.run();
             let (sent_at, mut requests) = (home.now(), home.requests.borrow_mut());
             let until = |timeout| OpenRequest {
                 user: user.clone(),
                 connection,
+                alive: alive.clone(),
                 topic,
                 sent_at,
                 expires_at: sent_at + timeout,

@@ -31,7 +31,8 @@ const PUSHED_MS: &str = "PUSH_REPLY_TIME";
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn key(properties: &Properties) -> Option<RequestKey> {
-    let (client_id, correlation_id) = (properties.get(CLIENT_ID)?, properties.get(CORRELATION_ID)?);
+    let get = |name| properties.get(name).filter(|it| !it.is_empty());
+    let (client_id, correlation_id) = (get(CLIENT_ID)?, get(CORRELATION_ID)?);
     Some(RequestKey {
         client_id: client_id.into(),
         correlation_id: correlation_id.into(),
