@@ -72,6 +72,13 @@ fn a_cluster_stores_a_filter_once_all_its_nodes_can_and_keeps_it_through_a_failo
     run(cluster.any(), "consume t --group g").success();
     let set = "group filter g --tags a";
     assert_mentions(run(cluster.any(), set).failure(), &["needs protocol 3"]);
+    // An older node could not parse these.
+    for command in [
+        "pop t --group q --where $a=1",
+        "consume t --group h --where a$=1",
+    ] {
+        assert_mentions(run(cluster.any(), command).failure(), &["needs protocol 3"]);
+    }
     cluster.stop(3);
     cluster.configure(3, cluster.setup(3).clone().unset("cluster.max_protocol"));
     cluster.boot(3);
