@@ -1,7 +1,7 @@
 //! HTTP/2 under RocketMQ's gRPC protocol: bad input, deadlines, memory, quotas and shutdown.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -25,6 +25,41 @@ fn send_until_closed(broker: &Broker, bytes: &[u8]) {
     (socket.set_read_timeout(Some(Duration::from_secs(30)))).unwrap();
     socket.write_all(bytes).unwrap();
     socket.read_to_end(&mut Vec::new()).unwrap();
+}
+
+/// Sends all of a connection's bytes without reading, and waits until the broker has closed it.
+fn send_and_leave(broker: &Broker, bytes: &[u8]) {
+    let mut socket = TcpStream::connect(broker.rocketmq_grpc_address()).unwrap();
+    // The broker may close it at any point.
+    _ = (socket.write_all(bytes), socket.shutdown(Shutdown::Write));
+    _ = socket.read_to_end(&mut Vec::new());
+}
+
+fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
+    let length = &(payload.len() as u32).to_be_bytes()[1..];
+    [length, &[kind, flags], &stream.to_be_bytes(), payload].concat()
+}
+
+/// The HEADERS and DATA frames of a call.
+fn raw_call(stream: u32, method: &str, request: &impl prost::Message) -> Vec<u8> {
+    let path = format!("{SERVICE_PATH}{method}");
+    let (start, content_type) = (
+        [0x83, 0x86, 0x04, path.len() as u8],
+        b"\x0f\x10\x10application/grpc",
+    );
+    let headers = [&start, path.as_bytes(), content_type].concat();
+    [
+        frame(1, 4, stream, &headers),
+        frame(0, 1, stream, &framed(request)),
+    ]
+    .concat()
+}
+
+fn wait_until_no_memory_is_held(broker: &Broker) {
+    eventually("all memory to be given back", || {
+        let buffers = broker.metric("millrace_connection_buffer_bytes");
+        buffers + broker.metric("millrace_admitted_bytes") == 0.0
+    });
 }
 
 fn cancelled(broker: &Broker, method: &str) -> f64 {
@@ -87,6 +122,47 @@ fn a_bad_call_fails_alone_and_a_bad_frame_closes_only_its_connection() {
 }
 
 #[test]
+fn damaged_sessions_and_floods_of_streams_leave_the_broker_serving_and_holding_nothing() {
+    let (broker, client) = start();
+    drop(client);
+    let (long_poll, send) = (
+        receiving("t", "g", 200_000),
+        sending(&[message("t", noise(1, 9000))]),
+    );
+    let reset = |stream| frame(3, 0, stream, &[0, 0, 0, 8]);
+    let poll = |stream| raw_call(stream, "ReceiveMessage", &long_poll);
+    let streams = || (1..10_000).step_by(2);
+    let left_open = Vec::from_iter(streams().flat_map(poll));
+    let all_reset = Vec::from_iter(streams().flat_map(|it| [poll(it), reset(it)].concat()));
+    for flood in [left_open, all_reset] {
+        send_and_leave(&broker, &[PREFACE, &flood].concat());
+    }
+    let polls = broker.metric("millrace_rocketmq_grpc_calls_total{method=\"ReceiveMessage\"}");
+    assert!(polls >= 256.0, "{polls}");
+
+    let session = [
+        poll(1),
+        raw_call(3, "AckMessage", &acking(&["x"])),
+        raw_call(5, "Telemetry", &TelemetryCommand::default()),
+        frame(8, 0, 1, &[0, 0, 1, 0]),
+        reset(1),
+        raw_call(7, "SendMessage", &send),
+    ];
+    let mut random = fastrand::Rng::with_seed(20);
+    for _ in 0..300 {
+        let mut damaged = session.concat();
+        for _ in 0..random.usize(1..4) {
+            // All but the end of the last body.
+            damaged[random.usize(..500)] = random.u8(..);
+        }
+        send_and_leave(&broker, &[PREFACE, &damaged].concat());
+    }
+    assert!(broker.metric("millrace_protocol_violations_total") > 0.0);
+    wait_until_no_memory_is_held(&broker);
+    assert!(is_served(&mut Grpc::to(&broker)));
+}
+
+#[test]
 fn a_receive_stops_waiting_when_it_is_cancelled_or_its_deadline_nears() {
     let (broker, mut client) = start();
     let long_poll = receiving("t", "g", 200_000);
@@ -141,10 +217,7 @@ fn more_large_sends_at_once_than_fit_in_memory_are_all_stored() {
     got.retain(|message| !bodies.iter().any(|body| *body == message.body));
     assert_eq!(got.len(), 0);
     drop(client);
-    eventually("all memory to be given back", || {
-        let buffers = broker.metric("millrace_connection_buffer_bytes");
-        buffers + broker.metric("millrace_admitted_bytes") == 0.0
-    });
+    wait_until_no_memory_is_held(&broker);
 }
 
 #[test]

@@ -40,7 +40,7 @@ pub trait Service: 'static {
 
     fn new(link: Rc<Link>) -> Self;
 
-    /// Answers one stream. The task is dropped if the connection closes first.
+    /// Answers one stream. If the connection closes first, the task is polled once more and dropped.
     fn serve(&self, exchange: Exchange) -> Task<()>;
 }
 
@@ -211,7 +211,7 @@ impl<S: Service> Server<'_, S> {
         self.link.session.caller.host().spawn(Box::pin(async move {
             let control = &link.session.control;
             {
-                let mut answer = pin!(or(tasks.closed.wait(), answer));
+                let mut answer = pin!(or(answer, tasks.closed.wait()));
                 poll_fn(|cx| control.timed(|| answer.as_mut().poll(cx))).await;
             }
             drop(held);
