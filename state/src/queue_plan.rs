@@ -288,6 +288,7 @@ mod tests {
 
     use super::*;
     use crate::filter::Filter;
+    use crate::queues::{GroupSettings, RocketMqSubscription, Subscription};
 
     fn subscribe(catalog: &mut Catalog, group: &str) -> Result<(), Error> {
         let request = QueueGroupRequest {
@@ -312,6 +313,81 @@ mod tests {
             .apply(CatalogEntry::decode(&entry.encode()).unwrap())
             .unwrap();
         catalog.apply(CatalogEntry::Confirm).unwrap();
+    }
+
+    fn join(
+        catalog: &mut Catalog,
+        topic: &str,
+        tag: &str,
+        since_ms: i64,
+    ) -> Result<Arc<QueueGroup>, Error> {
+        let change = &GroupChange::Join {
+            subscription: Subscription {
+                filter: Filter::parse(Some(tag), None)?,
+                is_ordered: false,
+                rocketmq: Some(RocketMqSubscription { since_ms }),
+            },
+            starts: Vec::new(),
+            is_abandoned: false,
+        };
+        let request = QueueGroupRequest {
+            topic,
+            group: "ns%g",
+            change,
+            owner: None,
+            owned_topics_max: 0,
+            partitions_max: 100,
+        };
+        let plan = catalog.plan_queue_group(request, [0; 3])?;
+        (plan.entries.into_iter()).for_each(|entry| commit(catalog, entry));
+        Ok(plan.group)
+    }
+
+    #[test]
+    fn a_rocketmq_groups_settings_and_newest_filter_hold_through_a_checkpoint_until_it_is_deleted()
+    {
+        let mut catalog = Catalog::default();
+        for (id, name) in [(1, "t"), (100, "u")] {
+            let mut topic = catalog.new_definition(name);
+            topic.partitions.push(Placement {
+                id: PartitionId(id),
+                lane: LaneId(0),
+            });
+            commit(&mut catalog, CatalogEntry::Define(topic));
+        }
+        let set = |catalog: &mut Catalog, is_fifo, retries_max| {
+            let change = RocketMqChange::Settings(GroupSettings {
+                is_fifo,
+                retries_max,
+            });
+            let entry = catalog.plan_rocketmq_group("ns%g", change).unwrap();
+            commit(catalog, entry);
+        };
+        let brief = |it: &Arc<QueueGroup>| (it.is_ordered, it.settings.attempts);
+        set(&mut catalog, true, 2);
+        let first = join(&mut catalog, "t", "a", 5).unwrap();
+        assert_eq!(brief(&first), (Some(true), 3));
+        assert_eq!(first.settings.dead_letter_topic, ".DLQ.ns.g");
+
+        let mut restored = Catalog::default();
+        (catalog.clone().into_chunks()).for_each(|chunk| restored.restore(&chunk).unwrap());
+        assert_eq!(restored.queue_groups(), catalog.queue_groups());
+        let catalog = &mut restored;
+        assert!(join(catalog, "t", "b", 4).is_err());
+        assert_eq!(join(catalog, "t", "b", 6).unwrap().id, first.id);
+        let second = join(catalog, "u", "a", 0).unwrap();
+        assert_eq!(second.settings.dead_letter_topic, "u.ns.g.dlq");
+        set(catalog, false, 0);
+        let all = Vec::from_iter(catalog.queue_groups().iter().map(brief));
+        assert_eq!(all, [(Some(false), 1); 2]);
+
+        commit(catalog, CatalogEntry::DeleteQueueGroups("ns%g".into()));
+        let groups = catalog.queue_groups();
+        assert_eq!((groups.bytes, groups.subscribed_ms.len()), (0, 0));
+        assert_eq!(
+            brief(&join(catalog, "t", "c", 0).unwrap()),
+            (Some(false), 17)
+        );
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! POP over remoting.
 
+use std::io::Write;
+
 use serde_json::{Value, json};
 
 use super::client::{Command, Delivered, Remoting, field, messages, position_of, send};
@@ -226,7 +228,7 @@ fn retry_as_java(client: &mut Remoting, limit: Option<i32>) -> Vec<Delivered> {
             opaque: question.opaque,
             ..Command::success().with_body(info)
         };
-        std::io::Write::write_all(&mut client.stream, &answer.encode()).unwrap();
+        client.stream.write_all(&answer.encode()).unwrap();
     }
     messages(&client.reply_to(opaque))
 }
@@ -279,6 +281,24 @@ fn a_newer_subscription_replaces_the_filter_until_it_is_abandoned() {
         Some(old.call(by_tag("A"))).filter(|reply| reply.code == 0)
     });
     assert_eq!(bodies(&reply), ["A"]);
+}
+
+#[test]
+fn settings_from_before_any_topic_outlast_a_crash_and_order_the_group() {
+    let (broker, mut client) = start();
+    let settings = json!({"groupName": "g", "retryMaxTimes": 0, "consumeMessageOrderly": true});
+    client.ok(Command::request(200).with_body(settings.to_string()));
+
+    let broker = broker.kill().start();
+    let mut client = Remoting::to(&broker);
+    for body in [b"1", b"2"] {
+        client.ok(send("t", 0, body, &[("__SHARDINGKEY", "k")]));
+    }
+    let first = next(&mut client, "t");
+    assert_eq!(client.call(pop("t", &[])).code, 210);
+    client.ok(change(&first, 0));
+    assert_eq!(next(&mut client, "t").body, b"2");
+    assert_eq!(run(&broker, "consume .DLQ.g"), "1\n");
 }
 
 #[test]

@@ -179,3 +179,17 @@ pub fn pop(stage: Stage) {
     let others = deliveries().filter(|it| &it["body"] != "poison");
     assert_eq!(others.count(), bodies.len() - 1);
 }
+
+/// The limit is the client's own, which no POP tells of. On RocketMQ the client drops the message.
+pub fn pop_dead_letter(stage: Stage) {
+    if !stage.is_millrace() {
+        return;
+    }
+    stage.create(4);
+    let consumer = stage.consumer("kind=pop, fail=poison, retries=1");
+    stage.producer("").send("body=poison, tag=t");
+    let dead_letters = stage.dead_letters();
+    dead_letters.receive_only(["poison"]);
+    assert_has(&dead_letters.receive("poison"), "tag=t");
+    assert_eq!(consumer.attempts("poison"), [1, 2].into());
+}

@@ -56,6 +56,7 @@ fn java_5_works_over_remoting() {
         consuming::bad_filter,
         consuming::lite_pull,
         consuming::pop,
+        consuming::pop_dead_letter,
         mqadmin::admin_topics,
         mqadmin::admin_groups,
         faults::failover,

@@ -20,8 +20,17 @@ class Release extends MQAdminStartup {
         consumer.setMessageModel(MessageModel.BROADCASTING);
     }
 
-    static void pop(DefaultMQPushConsumer consumer) {
+    @SuppressWarnings("deprecation")
+    static void pop(DefaultMQPushConsumer consumer) throws ReflectiveOperationException {
         consumer.setClientRebalance(false);
+        // The pauses before retries begin at 10 s, and have no setting. The last also decides when a message is old.
+        var inner = consumer.getDefaultMQPushConsumerImpl();
+        var pauses = inner.getClass().getDeclaredField("popDelayLevel");
+        pauses.setAccessible(true);
+        int[] seconds = (int[]) pauses.get(inner);
+        for (int level = 0; level < seconds.length - 1; level++) {
+            seconds[level] = level + 1;
+        }
     }
 
     static void deliverAt(Message message, long timeMs) {
