@@ -166,7 +166,7 @@ pub fn messages(command: &Command) -> Vec<Delivered> {
             time
         });
         let (reconsume_times, _) = (own.get_i32(), own.get_i64());
-        let [body, topic, properties] = [4, 1, 2].map(|length_bytes| {
+        let [mut body, topic, properties] = [4, 1, 2].map(|length_bytes| {
             let length = own.get_int(length_bytes);
             own.split_to(length.try_into().unwrap()).to_vec()
         });
@@ -174,6 +174,11 @@ pub fn messages(command: &Command) -> Vec<Delivered> {
         let mut crc = flate2::Crc::new();
         crc.update(&body);
         assert_eq!(checksum, crc.sum() & 0x7FFF_FFFF);
+        assert!(!body.is_empty(), "Java would read the body as null");
+        if flags & 1 != 0 {
+            let packed = std::mem::take(&mut body);
+            (flate2::read::ZlibDecoder::new(&packed[..]).read_to_end(&mut body)).unwrap();
+        }
         let properties = String::from_utf8(properties).unwrap();
         let pairs = (properties.split_terminator('\x02')).map(|it| it.split_once('\x01').unwrap());
         all.push(Delivered {

@@ -2,10 +2,12 @@
 
 use std::io::Write;
 
+use millrace_client::Record;
 use serde_json::{Value, json};
 
 use super::client::{Command, Delivered, Remoting, field, messages, position_of, send};
 use super::members::heartbeat;
+use super::pulls::admin;
 use crate::support::{Broker, Cluster, PATIENCE, Setup, assert_mentions, eventually, wait_for};
 
 const HOUR_MS: u32 = 3_600_000;
@@ -150,11 +152,27 @@ fn the_first_receipt_and_a_rebuilt_one_settle_their_delivery_and_no_later_one() 
     assert_eq!(garbled.code, 29);
 }
 
+/// Writes a record from 1970.
+fn send_old(broker: &Broker, partition: u32) {
+    let record = Record::new("old").partition(partition).timestamp(1000);
+    crate::security::send(&admin(broker), "t", record).unwrap();
+}
+
+#[test]
+fn a_group_that_starts_at_the_latest_gets_all_of_a_young_queue() {
+    let (broker, mut client) = start();
+    client.ok(send("t", 0, b"young", &[]));
+    send_old(&broker, 1);
+    client.ok(send("t", 1, b"behind an old one", &[]));
+    assert_eq!(bodies(&client.ok(pop("t", &[("initMode", &1)]))), ["young"]);
+    assert_eq!(queues(&broker)[0]["counts"]["skipped"], 2);
+}
+
 #[test]
 fn a_group_that_starts_at_the_latest_waits_for_what_comes_next() {
     let (broker, mut client) = start();
     run(&broker, "topic create t --partitions 4");
-    client.ok(send("t", 0, b"old", &[]));
+    send_old(&broker, 0);
     let fields = [("initMode", &1 as _), ("pollTime", &60_000 as _)];
     let first = client.start(pop("t", &fields));
     eventually("the waiter", || {
@@ -230,7 +248,9 @@ fn retry_as_java(client: &mut Remoting, limit: Option<i32>) -> Vec<Delivered> {
         };
         client.stream.write_all(&answer.encode()).unwrap();
     }
-    messages(&client.reply_to(opaque))
+    let reply = client.reply_to(opaque);
+    assert_eq!(reply.code, if reply.body.is_empty() { 210 } else { 0 });
+    messages(&reply)
 }
 
 #[test]
@@ -347,7 +367,7 @@ fn a_receipt_works_at_any_node_and_through_a_failover() {
     cluster.wait_balanced();
     let mut first = Remoting::to(cluster.node(1));
     for queue in 0..6 {
-        first.ok(send("t", queue, b"old", &[]));
+        send_old(cluster.node(1), queue);
     }
     assert_eq!(first.call(pop("t", &[("initMode", &1)])).code, 210);
     let mut held = Vec::new();

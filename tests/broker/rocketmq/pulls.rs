@@ -163,6 +163,15 @@ fn a_pull_gives_what_it_asks_for_and_says_where_to_go_on() {
 }
 
 #[test]
+fn an_empty_value_is_delivered_as_a_body_that_java_can_read() {
+    let (broker, mut client) = start(1);
+    let empty = Record::new("").partition(0);
+    crate::security::send(&admin(&broker), "t", empty).unwrap();
+    client.ok(send("t", 0, b"2", &[]));
+    assert_eq!(outcome(&client.ok(pull("t", 0, 0))).1, ["0", "", "2"]);
+}
+
+#[test]
 fn a_pull_sees_a_transactions_records_only_once_they_are_committed() {
     let (broker, mut client) = start(1);
     let root = admin(&broker);
@@ -459,6 +468,20 @@ fn a_lock_has_one_owner_through_a_kill_and_passes_on_with_its_last_commit() {
     first.ok(lock(42, "a", "t", &[0]));
     assert_eq!(locked(&mut second, "b", &[0, 1]), [0]);
     assert_eq!(committed(&mut second, 0), Some(2));
+}
+
+#[test]
+fn an_unlock_does_not_free_a_lock_that_its_consumer_asked_for_after_it() {
+    let (_broker, mut client) = start(1);
+    assert_eq!(locked(&mut client, "a", &[0]), [0]);
+    for offset in 0..5 {
+        // Java waits for neither of these before it takes a queue back.
+        client.start(commit(0, offset));
+        let unlock = client.start(lock(42, "a", "t", &[0]));
+        assert_eq!(locked(&mut client, "a", &[0]), [0]);
+        client.reply_to(unlock);
+        assert_eq!(locked(&mut client, "b", &[0, 1]), [1]);
+    }
 }
 
 /// Repeats a request while the cluster is between leaders.

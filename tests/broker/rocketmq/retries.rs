@@ -38,6 +38,23 @@ fn next(client: &mut Remoting, topic: &str, offset: i64) -> Delivered {
 }
 
 #[test]
+fn a_send_back_from_go_is_answered_only_if_its_copy_is_stored() {
+    let broker = Setup::new().with_rocketmq().start();
+    let mut client = Remoting::to(&broker);
+    let position = position_of(&client.ok(send("t", 0, b"a", &[])));
+    let from_go = |position| Command {
+        language: "GO",
+        ..send_back(position, -1)
+    };
+    client.start(from_go(position + 1));
+    let stored = client.start(from_go(position));
+    // The broker answers all that it has read before it closes.
+    client.stream.shutdown(std::net::Shutdown::Write).unwrap();
+    let replies = std::iter::from_fn(|| client.read()).map(|it| (it.opaque, it.code));
+    assert_eq!(Vec::from_iter(replies), [(stored, 0)]);
+}
+
+#[test]
 fn a_message_is_retried_through_a_kill_and_then_is_a_dead_letter() {
     let broker = Setup::new().with_rocketmq().start();
     let mut client = Remoting::to(&broker);

@@ -9,6 +9,9 @@ use super::reader::Reader;
 const MAGIC: u32 = 0xDAA3_20A7;
 /// A stored message with no body, topic or properties, and with no addresses in its hosts.
 const FIXED_BYTES: usize = 83;
+/// No bytes, in zlib. Java reads a body of length 0 as null, at which its 4.9 consumers throw and
+/// pass over the rest of the pull.
+const EMPTY_ZLIB: &[u8] = &[0x78, 0x9C, 3, 0, 0, 0, 0, 1];
 
 /// The bits of a message's `sysFlag`.
 pub mod sys_flag {
@@ -82,12 +85,19 @@ fn put_host(out: &mut Vec<u8>, host: SocketAddr) {
 }
 
 impl StoredMessage<'_> {
+    fn sent_body(&self) -> &[u8] {
+        match self.body {
+            [] => EMPTY_ZLIB,
+            body => body,
+        }
+    }
+
     /// What [`StoredMessage::write`] appends.
     pub fn bytes(&self) -> usize {
         let address_bytes = |host: SocketAddr| if host.is_ipv6() { 16 } else { 4 };
         let addresses = address_bytes(self.born_host) + address_bytes(self.store_host);
         let texts = self.topic.len() + self.properties.as_str().len();
-        FIXED_BYTES + addresses + self.body.len() + texts
+        FIXED_BYTES + addresses + self.sent_body().len() + texts
     }
 
     pub fn write(&self, out: &mut Vec<u8>) {
@@ -99,9 +109,11 @@ impl StoredMessage<'_> {
 
     /// All that comes before the body.
     pub fn write_head(&self, out: &mut Vec<u8>) {
-        let flags = (i32::from(self.born_host.is_ipv6()) * sys_flag::BORN_HOST_V6)
+        let (body, is_empty) = (self.sent_body(), self.body.is_empty());
+        let flags = (i32::from(is_empty) * sys_flag::COMPRESSED)
+            | (i32::from(self.born_host.is_ipv6()) * sys_flag::BORN_HOST_V6)
             | (i32::from(self.store_host.is_ipv6()) * sys_flag::STORE_HOST_V6);
-        let checksum = crc_fast::crc32_iso_hdlc(self.body) & 0x7FFF_FFFF;
+        let checksum = crc_fast::crc32_iso_hdlc(body) & 0x7FFF_FFFF;
         for word in [self.bytes() as u32, MAGIC, checksum, self.queue_id] {
             out.extend(word.to_be_bytes());
         }
@@ -115,7 +127,10 @@ impl StoredMessage<'_> {
         put_host(out, self.store_host);
         out.extend(self.reconsume_times.to_be_bytes());
         out.extend([0; 8]);
-        out.extend((self.body.len() as u32).to_be_bytes());
+        out.extend((body.len() as u32).to_be_bytes());
+        if is_empty {
+            out.extend_from_slice(body);
+        }
     }
 
     /// All that comes after the body.

@@ -137,7 +137,7 @@ pub use queues::{AckInTransaction, ConfigureQueue, Pop, Redrive, Settle, SettleA
 pub use rocketmq_groups::{GetRocketMqGroup, RocketMqSetting, SetRocketMqGroup};
 pub use short_receipts::{ShortReceipt, ShortReceipts};
 
-pub use crate::services::queues::{Lease, PopOptions, Popped};
+pub use crate::services::queues::{Lease, PopOptions, Popped, YOUNG_PARTITION_MS};
 
 // Timers, half messages, event streams and search.
 mod events;

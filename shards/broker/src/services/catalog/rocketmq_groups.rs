@@ -23,6 +23,8 @@ pub struct ChangeRocketMqGroup {
 impl Call for ChangeRocketMqGroup {
     const OP: Op = Op(206);
     const IS_FOR_CATALOG: bool = true;
+    /// A late copy could undo a later change.
+    const IS_REPEATABLE: bool = false;
     type Reply = ();
 
     fn serve(self, router: &Rc<Router>, _: LaneId, responder: Responder<()>) {

@@ -39,6 +39,7 @@ pub use counts::message_statuses;
 pub use lease::Lease;
 pub use pop::{PopOptions, Popped};
 pub use service::QueueService;
+pub use start::YOUNG_PARTITION_MS;
 
 /// Adds the feature for queues to a lane that has opened.
 pub fn attach(lane: &Rc<Lane>, features: &mut Features) {

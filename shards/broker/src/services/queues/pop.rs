@@ -202,7 +202,8 @@ impl Popper {
         } else {
             catalog.cluster().check_protocol(QUEUE_VERBS_PROTOCOL)?;
             // Boxed, or every POP would carry room for it.
-            let starts = Box::pin(find_starts(&self.router, topic, start)).await?;
+            let starts = find_starts(&self.router, topic, start, pop.rocketmq.is_some());
+            let starts = Box::pin(starts).await?;
             GroupChange::Join {
                 subscription,
                 starts,

@@ -12,6 +12,9 @@ use millrace_state::{Error, Placement, Topic};
 use crate::routing::{Router, Routing};
 use crate::services::records::{FindByTime, extents};
 
+/// A RocketMQ group that starts at the latest record reads a partition whole, if that still has
+/// offset 0 and is younger than this. So a consumer may start a little after its producer.
+pub const YOUNG_PARTITION_MS: i64 = 3_600_000;
 /// The partitions that are searched by time at once.
 const SEARCHES_MAX: usize = 16;
 
@@ -20,6 +23,7 @@ pub(super) async fn find_starts(
     router: &Router,
     topic: &Topic,
     start: QueueStart,
+    is_rocketmq: bool,
 ) -> Result<Vec<(PartitionId, Offset)>, Error> {
     if start == QueueStart::Earliest {
         return Ok(Vec::new());
@@ -30,18 +34,22 @@ pub(super) async fn find_starts(
         let extent = extent?;
         // What an open transaction has written is published only when it commits.
         if extent.stable_end() > extent.start {
-            ends.push((*place, extent.stable_end()));
+            ends.push((*place, extent.start, extent.stable_end()));
         }
     }
-    let search = async |&(place, end): &(Placement, Offset)| {
-        let QueueStart::Time(timestamp_ms) = start else {
-            return Ok((place.id, end));
+    let young_ms = router.host.wall_ms() - YOUNG_PARTITION_MS;
+    let search = async |&(place, first, end): &(Placement, Offset, Offset)| {
+        let timestamp_ms = match start {
+            QueueStart::Time(timestamp_ms) => timestamp_ms,
+            _ if is_rocketmq && first == Offset::ZERO => 0,
+            _ => return Ok((place.id, end)),
         };
         let call = FindByTime {
             partition: place.id,
             timestamp_ms: Some(timestamp_ms),
         };
         let found = router.ask(place.lane, call).await?;
+        let found = found.filter(|it| start != QueueStart::Latest || it.timestamp_ms > young_ms);
         Ok((place.id, found.map_or(end, |it| it.offset.min(end))))
     };
     let mut starts = Vec::with_capacity(ends.len());

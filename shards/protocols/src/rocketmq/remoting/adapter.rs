@@ -9,6 +9,7 @@ use millrace_wire::rocketmq::{self, Command, code};
 use super::call::{Call, ReplyTo, frame};
 use super::counters::Counters;
 use super::requests::{self, REQUESTS, SEND, SEND_BATCH, SEND_SHORT};
+use super::retries::would_miss_refusal;
 use super::sends;
 use super::state::State;
 use crate::connection::{
@@ -78,6 +79,7 @@ impl Adapter for Remoting {
             session: session.clone(),
             opaque: request.opaque,
             is_oneway: request.is_oneway(),
+            hides_refusal: would_miss_refusal(&request),
             counter: known.unwrap_or(REQUESTS.len()),
         };
         session.counters().of::<Counters>().requests[to.counter].add(1);
@@ -103,7 +105,8 @@ impl Adapter for Remoting {
 /// What answers a frame that is not kept, given its `start`.
 fn prepare_refusal(start: &[u8]) -> Result<impl FnOnce(Refusal) -> Reply + use<>, Violation> {
     let (request, _) = Command::decode_header(start)?;
-    let (opaque, is_silent) = (request.opaque, request.is_oneway() || request.is_reply());
+    let opaque = request.opaque;
+    let is_silent = request.is_oneway() || request.is_reply() || would_miss_refusal(&request);
     Ok(move |Refusal { code, remark, .. }| match is_silent {
         true => Reply::default(),
         false => frame(Command::reply(code).with_remark(remark), opaque),

@@ -24,6 +24,8 @@ pub(super) struct ReplyTo {
     pub session: Rc<Session>,
     pub opaque: i32,
     pub is_oneway: bool,
+    /// Whether only a success is answered.
+    pub hides_refusal: bool,
     /// The request's place among the counters.
     pub counter: usize,
 }
@@ -38,6 +40,7 @@ pub(super) fn frame(reply: Command, opaque: i32) -> Reply {
 
 impl ReplyTo {
     pub fn reply(&self, result: Result<Command, Refusal>) -> Reply {
+        let is_silent = self.is_oneway || (self.hides_refusal && result.is_err());
         let reply = result.unwrap_or_else(|Refusal { code, remark, .. }| {
             let counters = self.session.counters();
             counters.failed_requests.add(1);
@@ -45,7 +48,7 @@ impl ReplyTo {
             tracing::debug!(peer = %self.session.peer, code, remark, "refused");
             Command::reply(code).with_remark(remark)
         });
-        match self.is_oneway {
+        match is_silent {
             true => Reply::default(),
             false => frame(reply, self.opaque),
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use async_channel::Receiver;
 use millrace_broker::api::{Lock, LockAction, Read};
 use millrace_runtime::pace;
 use millrace_wire::rocketmq::{Command, code};
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::call::Call;
 use super::offsets::unmade_queue;
+use super::state::State;
 use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::retry;
 
@@ -40,15 +42,29 @@ struct Granted {
     queues: Vec<Queue>,
 }
 
+/// A client does not wait for its unlocks. A lock that overtook one would be granted, and then freed.
 pub(super) async fn lock(call: &Call) -> Result<Command, Refusal> {
+    let earlier = call.session.state::<State>().unlocking.clone();
+    end_of(earlier).await;
     let queues = change(call, LockAction::Take).await?;
     let body = serde_json::to_vec(&Granted { queues }).expect("it has only text and numbers");
     Ok(Command::success().with_body(body))
 }
 
 pub(super) async fn unlock(call: &Call) -> Result<Command, Refusal> {
-    change(call, LockAction::Free).await?;
-    Ok(Command::success())
+    let (_running, own) = async_channel::bounded(1);
+    let earlier = call.session.state::<State>().unlocking.replace(own);
+    let freed = change(call, LockAction::Free).await.map(drop);
+    // The earlier ones may be waiting for it.
+    drop(call.caller.take_memory());
+    end_of(earlier).await;
+    freed.map(|()| Command::success())
+}
+
+async fn end_of(unlocks: Option<Receiver<()>>) {
+    if let Some(unlocks) = unlocks {
+        _ = unlocks.recv().await;
+    }
 }
 
 /// The queues for which `action` held. One that fails must not cost a consumer its other locks, so

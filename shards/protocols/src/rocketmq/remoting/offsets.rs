@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use millrace_broker::api::{
     Describe, FindOffsets, FoundOffset, GroupQueue, Isolation, ListOffsets, Mode, OffsetQuery,
-    PartitionHandle, Read, Routing, SettleOffset, TopicHandle,
+    PartitionHandle, Read, Routing, SettleOffset, TopicHandle, YOUNG_PARTITION_MS,
 };
 use millrace_model::Offset;
 use millrace_state::Error;
@@ -15,8 +15,6 @@ use super::call::Call;
 use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::retry;
 
-/// A new group starts at the beginning of a queue that is younger than this.
-const YOUNG_MS: i64 = 3_600_000;
 /// An old Java client takes any refusal for "no commit", and may skip to the end. So a read
 /// of a commit keeps trying until that client has given up on it.
 const PATIENCE: Duration = Duration::from_secs(6);
@@ -135,7 +133,7 @@ async fn start_of_group(call: &Call) -> Result<Option<Offset>, Refusal> {
         return Ok(None);
     }
     let first = first_since(call, &topic, partition, 0).await?;
-    let young_ms = call.caller.host().wall_ms() - YOUNG_MS;
+    let young_ms = call.caller.host().wall_ms() - YOUNG_PARTITION_MS;
     let is_young = first
         .and_then(|it| it.timestamp_ms)
         .is_none_or(|it| it > young_ms);

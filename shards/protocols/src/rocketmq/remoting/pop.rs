@@ -61,7 +61,11 @@ pub(super) async fn pop(call: &Call) -> Result<Command, Refusal> {
             let body = write_messages(call, &topic, &received, invisible_ms).await?;
             received.permit.resize(body.capacity());
             call.hold(received.permit);
-            (code::SUCCESS, body)
+            // Java's client throws at a success that has no body, and pauses.
+            match body.is_empty() {
+                true => (code::POP_NONE, body),
+                false => (code::SUCCESS, body),
+            }
         }
         Err(Error::LimitExceeded { limit, .. }) if limit.contains("wait") => {
             (code::POP_TOO_MANY_WAITERS, Vec::new())

@@ -8,6 +8,14 @@ use crate::rocketmq::position::{Position, store_host};
 use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::retry::{self, OwnCopy, RECONSUME_TIMES_MAX, SendBack};
 
+const SEND_BACK: i32 = 36;
+
+/// Go's client, up to 2.1.2, takes any reply to a send-back for a success, and commits past the
+/// message. With no reply it times out, and keeps the message.
+pub(super) fn would_miss_refusal(request: &Command) -> bool {
+    request.code == SEND_BACK && request.language == "GO"
+}
+
 pub(super) async fn send_back(call: &Call) -> Result<Command, Refusal> {
     let times_max = call.optional_number("maxReconsumeTimes")?;
     let asked = SendBack {

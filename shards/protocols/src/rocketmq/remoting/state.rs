@@ -1,6 +1,6 @@
 //! What a remoting connection remembers between its requests.
 
-use async_channel::Sender;
+use async_channel::{Receiver, Sender};
 use millrace_broker::api::ProducerGroup;
 
 use super::questions::Questions;
@@ -14,5 +14,7 @@ pub(super) struct State {
     pub producer_groups_changed: Option<Sender<()>>,
     /// How many of its pulls may wait for as long as they ask.
     pub long_pulls: usize,
+    /// Closes when its latest unlock, and all before that, have ended.
+    pub unlocking: Option<Receiver<()>>,
     pub questions: Questions,
 }
