@@ -55,6 +55,15 @@ fn raw_call(stream: u32, method: &str, request: &impl prost::Message) -> Vec<u8>
     .concat()
 }
 
+/// Sends a quarter of a message of 200 KB.
+fn begin_large_send(client: &mut Grpc) -> Stream {
+    let mut partial = client.open(client.head("SendMessage"));
+    let start = framed(&sending(&[message("t", noise(1, 200_000))])).slice(..50_000);
+    partial.request.send_data(start, false).unwrap();
+    client.pump();
+    partial
+}
+
 fn wait_until_no_memory_is_held(broker: &Broker) {
     eventually("all memory to be given back", || {
         let buffers = broker.metric("millrace_connection_buffer_bytes");
@@ -205,6 +214,11 @@ fn a_receive_stops_waiting_when_it_is_cancelled_or_its_deadline_nears() {
 #[test]
 fn more_large_sends_at_once_than_fit_in_memory_are_all_stored() {
     let (broker, mut client) = start_with(Setup::new().shards(1).set("broker.memory", "128MiB"));
+    let partial = begin_large_send(&mut client);
+    eventually("all of it to be reserved", || {
+        client.pump() && broker.metric("millrace_admitted_bytes") > 400_000.0
+    });
+    drop(partial);
     // Each is over a stream's window, and together they are far over the connection's.
     let sizes = (0..96).map(|at| if at % 16 == 0 { 3 << 20 } else { 100_000 + at });
     let bodies = Vec::from_iter(sizes.map(|bytes| noise(bytes as u64, bytes)));
@@ -256,13 +270,8 @@ fn a_connection_that_stalls_or_idles_is_closed_and_one_that_waits_is_not() {
     let mut clients = [(); 3].map(|()| Grpc::to(&broker));
     let [idle, sender, reader] = &mut clients;
     let _only_open = idle.open(idle.head("Telemetry"));
-    let mut partial = sender.open(sender.head("SendMessage"));
-    let start = framed(&sending(&[message("t", noise(1, 200_000))])).slice(..50_000);
-    partial.request.send_data(start, false).unwrap();
+    let _partial = begin_large_send(sender);
     let _unread = reader.start("ReceiveMessage", &receiving("t", "g", 0));
-    eventually("the sender's message to be reserved", || {
-        sender.pump() && broker.metric("millrace_admitted_bytes") > 400_000.0
-    });
     send_until_closed(&broker, &PREFACE[..10]);
     eventually("the others to close", || {
         clients.iter_mut().all(|it| !it.pump())
