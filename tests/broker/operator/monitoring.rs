@@ -7,13 +7,15 @@ use std::process::{Child, Command, Stdio};
 use kafka_protocol::messages::ApiVersionsRequest;
 use serde_json::Value;
 
+use crate::rocketmq::client::{self, Remoting};
+use crate::rocketmq::grpc_client::{Grpc, acking, receiving};
 use crate::support::{
     Authority, Broker, Cluster, Setup, eventually, has_tool, project_file, run, wait_for,
 };
 
 /// A node of a cluster that has something to say in every metric but those of TLS.
 fn busy_node() -> Cluster {
-    let cluster = Cluster::start(1);
+    let cluster = Cluster::start_with_rocketmq(1);
     let broker = cluster.any();
     for words in [
         "topic create t",
@@ -36,11 +38,22 @@ fn busy_node() -> Cluster {
     )
     .unwrap();
     kafka.topic("t");
+    Remoting::to(broker).call(client::Command::request(105));
+    let mut grpc = Grpc::to(broker);
+    grpc.status("AckMessage", &acking(&["no receipt"]));
+    grpc.route("empty");
+    let waiting = grpc.start("ReceiveMessage", &receiving("empty", "r", 60_000));
+    eventually("the receive to start", || {
+        grpc.pump();
+        broker.metrics().contains("ReceiveMessage")
+    });
+    drop((waiting, grpc));
     eventually("the surveys", || {
         let scrape = broker.metrics();
         [
             "group_lag{",
             "queue_ready{",
+            "rocketmq_grpc_cancelled_calls_total{",
             "kafka_refused_versions_total{",
         ]
         .iter()

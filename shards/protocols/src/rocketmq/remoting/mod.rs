@@ -3,8 +3,6 @@
 //! `adapter` takes frames, and `requests` lists the handler of each. Sends are stored and answered in
 //! their order. Every other request runs as a task of its own, and is answered when it is ready.
 
-#![allow(dead_code)]
-
 mod adapter;
 mod admin;
 mod assignments;
