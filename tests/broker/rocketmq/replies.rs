@@ -69,6 +69,20 @@ fn a_reply_reaches_only_the_connection_that_sent_its_request() {
 }
 
 #[test]
+fn the_timeout_of_a_request_from_go_is_in_seconds() {
+    let broker = Setup::new().with_rocketmq().start();
+    let (mut asker, mut replier) = (Remoting::to(&broker), Remoting::to(&broker));
+    let [client, id, _] = properties("asker", "0");
+    let mut request = send("questions", 0, b"?", &[client, id, ("TTL", "200")]);
+    request.language = "GO";
+    asker.ok(request);
+    // Requests that have run out are removed every 2 s.
+    std::thread::sleep(std::time::Duration::from_millis(2500));
+    replier.ok(reply("asker", "0", b"late"));
+    assert_eq!(asker.pushed(326).body, "late");
+}
+
+#[test]
 fn a_request_that_is_passed_on_stays_its_senders_until_that_disconnects() {
     let broker = Setup::new().with_rocketmq().start();
     let [mut asker, mut service] = [(); 2].map(|()| Remoting::to(&broker));

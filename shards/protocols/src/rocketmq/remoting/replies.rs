@@ -25,7 +25,7 @@ const PRODUCER_GROUP: Field = Field("a", "producerGroup");
 
 const CLIENT_ID: &str = "REPLY_TO_CLIENT";
 const CORRELATION_ID: &str = "CORRELATION_ID";
-const TIMEOUT_MS: &str = "TTL";
+const TIME_TO_LIVE: &str = "TTL";
 const PUSHED_MS: &str = "PUSH_REPLY_TIME";
 /// For a request that does not say how long its sender waits.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -44,6 +44,7 @@ pub(super) async fn note_request(
     session: &Session,
     topic: &TopicHandle<Write>,
     properties: &Properties,
+    language: &str,
 ) -> Result<(), Refusal> {
     let Some(key) = properties
         .as_str()
@@ -53,12 +54,20 @@ pub(super) async fn note_request(
     else {
         return Ok(());
     };
-    let timeout_ms = properties.get(TIMEOUT_MS).and_then(|it| it.parse().ok());
+    let timeout = match properties
+        .get(TIME_TO_LIVE)
+        .and_then(|it| it.parse::<u64>().ok())
+    {
+        // Go's client gives whole seconds, rounded down.
+        Some(seconds) if language == "GO" => Duration::from_secs(seconds.saturating_add(1)),
+        Some(milliseconds) => Duration::from_millis(milliseconds),
+        None => TIMEOUT,
+    };
     let request = AwaitReply {
         connection: &connected(session),
         topic,
         key,
-        timeout: timeout_ms.map_or(TIMEOUT, Duration::from_millis),
+        timeout,
     };
     // Boxed, or every send would carry room for it.
     Ok(Box::pin(session.caller.send(request)).await?)

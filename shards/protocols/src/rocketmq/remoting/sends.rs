@@ -151,7 +151,13 @@ pub(super) async fn serve(
         topic: header.topic(session).await?,
         permit,
     };
-    replies::note_request(session, &destination.topic, &message.properties).await?;
+    replies::note_request(
+        session,
+        &destination.topic,
+        &message.properties,
+        request.language,
+    )
+    .await?;
     let sending = match (is_batch, compression) {
         (false, _) => send::send(destination, message, compression).await?,
         (true, None) => {
