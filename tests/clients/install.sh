@@ -56,7 +56,7 @@ case $name in
         mvn --quiet --batch-mode dependency:copy-dependencies
         javac -J-XX:+UseSerialGC -J-XX:TieredStopAtLevel=1 -Xlint:all -Werror -cp 'lib/*' -d classes ./*.java
         run=(java -Xmx512m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 "-Djava.io.tmpdir=$PWD"
-            --add-opens=java.base/{java.nio,sun.nio.ch,jdk.internal.ref,jdk.internal.misc}=ALL-UNNAMED
+            --add-opens=java.base/{java.nio,sun.nio.ch,jdk.internal.ref,jdk.internal.misc}"=ALL-UNNAMED"
             -cp "$PWD/classes:$PWD/lib/*" Driver)
         ;;
     rocketmq-go)

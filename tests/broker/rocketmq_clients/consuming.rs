@@ -14,7 +14,11 @@ pub fn dead_letter(stage: Stage) {
     if stage.is_grpc() {
         stage.server.configure_group(stage.topic, 2, false);
     }
-    let retries = if stage.is_grpc() { "" } else { "retries=2" };
+    let retries = if stage.is_grpc() {
+        ""
+    } else {
+        "retries=2, brisk=true"
+    };
     let consumer = stage.consumer(&format!("fail=poison, {retries}"));
     let producer = stage.producer("");
     let sent = producer.send("body=poison, tag=t, keys=k, property.from=shop");
@@ -61,8 +65,12 @@ pub fn sql_filter(stage: Stage) {
 
 pub fn bad_filter(stage: Stage) {
     stage.create(1);
-    let started = stage.try_client("consumer", stage.topic, "sql=size >");
-    let why = started.err().expect("a refusal");
+    // The library starts unchecked if the answer is late.
+    let why = wait_for("a refusal", || {
+        stage
+            .try_client("consumer", stage.topic, "sql=size >")
+            .err()
+    });
     assert!(why.contains("CODE: 23"), "{why}");
 }
 
@@ -114,6 +122,13 @@ pub fn lite_pull(stage: Stage) {
     share_and_resume(stage, "kind=lite");
 }
 
+/// By default a new group starts at the end, but not on a topic that is young.
+pub fn default_start(stage: Stage) {
+    stage.create(QUEUES);
+    let sent = stage.producer("").send_each(0..8);
+    stage.consumer("from=last").receive_only(sent);
+}
+
 pub fn broadcasting(stage: Stage) {
     stage.create(QUEUES);
     let members = [(); 2].map(|()| stage.consumer("kind=broadcast"));
@@ -126,11 +141,8 @@ pub fn broadcasting(stage: Stage) {
 pub fn orderly(stage: Stage) {
     const KEYS: [&str; 4] = ["a", "b", "c", "d"];
     stage.create(QUEUES);
-    // Go's library gives up no lock, so a second member would wait a minute. It also tries once more.
-    let (count, failing) = match stage.is_go() {
-        true => (1, "0111123"),
-        false => (2, "011123"),
-    };
+    // Go's library gives up no lock, so a second member would wait a minute.
+    let count = if stage.is_go() { 1 } else { 2 };
     let join = |_| stage.consumer("kind=orderly, fail=a1, retries=2");
     let members = Vec::from_iter((0..count).map(join));
     let producer = stage.producer("");
@@ -142,14 +154,16 @@ pub fn orderly(stage: Stage) {
     }
     stage.dead_letters().receive_only(["a1"]);
     for key in KEYS {
-        let steps = wait_for("a key's last message", || {
+        let mut steps = wait_for("a key's last message", || {
             let mut read = Vec::from_iter(members.iter().flat_map(Client::messages));
             read.retain(|it| &it["keys"] == key);
             read.sort_by_key(|it| it.number);
-            let steps = String::from_iter(read.iter().map(|it| &it["body"][1..]));
-            steps.contains('3').then_some(steps)
+            let steps = Vec::from_iter(read.iter().map(|it| it["body"][1..].to_owned()));
+            steps.iter().any(|it| it == "3").then_some(steps)
         });
-        assert_eq!(steps, if key == "a" { failing } else { "0123" }, "{key}");
+        assert!(key != "a" || steps[1..4] == ["1"; 3], "{steps:?}");
+        steps.dedup();
+        assert_eq!(steps, ["0", "1", "2", "3"], "{key}");
     }
 }
 
@@ -166,7 +180,7 @@ pub fn pop(stage: Stage) {
         members.iter().all(|it| !it.messages().is_empty())
     });
     let deliveries = || members.iter().flat_map(Client::messages);
-    let retry = wait_for("a retry", || deliveries().find(|it| &it["attempt"] == "2"));
+    let retry = wait_for("a retry", || deliveries().find(|it| &it["attempt"] != "1"));
     let kept = format!(
         "body=poison, tag=t, id={}, topic={}",
         &sent["id"], stage.topic

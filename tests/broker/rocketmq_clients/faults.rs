@@ -85,7 +85,7 @@ pub fn crash(stage: Stage) {
     let server = &Server::start(stage.rig, Access::Open);
     let stage = Stage { server, ..stage };
     stage.create(QUEUES);
-    let (producer, consumer) = (stage.producer(""), stage.consumer(""));
+    let (producer, consumer) = (stage.producer(stage.brisk()), stage.consumer(stage.brisk()));
     let history = History::record(&producer, |history| {
         history.go_on(&consumer);
         server.crash();
@@ -108,7 +108,9 @@ pub fn failover(stage: Stage) {
         false => cluster.node(id).rocketmq_address().to_string(),
     };
     let keys = format!("address={}", [1, 2, 3].map(address).join(";"));
-    let (producer, consumer) = (stage.producer(&keys), stage.consumer(&keys));
+    let keys = format!("{keys}, group={}, {}", stage.topic, stage.brisk());
+    let start = |command| stage.driver.client(command, stage.topic, &keys).unwrap();
+    let (producer, consumer) = (start("producer"), start("consumer"));
     let history = History::record(&producer, |history| {
         history.go_on(&consumer);
         for id in 1..=3 {

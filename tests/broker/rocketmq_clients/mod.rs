@@ -17,7 +17,11 @@ use self::driver::Driver;
 use self::server::{Access, Server};
 use self::stage::Stage;
 use crate::stock_clients::driver::Library;
+use crate::support::eventually;
 use crate::support::namespaces::Loopback;
+
+/// Between the starts of scenarios, so that their clients do not all connect at once.
+const STAGGER: std::time::Duration = std::time::Duration::from_millis(300);
 
 type Scenario = (&'static str, fn(Stage));
 
@@ -27,7 +31,11 @@ macro_rules! scenarios {
     };
 }
 
+/// The clients that always run with [`Access::Team`]. `MILLRACE_TEAM=1` adds the others.
+const ON_A_CLUSTER: [&str; 1] = ["rocketmq-go"];
+
 const EVERY_CLIENT: &[Scenario] = scenarios![
+    faults::crash,
     sending::keeps_what_was_sent,
     sending::crosses_protocols,
     sending::half_messages,
@@ -36,7 +44,6 @@ const EVERY_CLIENT: &[Scenario] = scenarios![
     consuming::tag_filter,
     consuming::sql_filter,
     signing::signatures_and_tls,
-    faults::crash,
 ];
 
 const REMOTING: &[Scenario] = scenarios![
@@ -45,6 +52,7 @@ const REMOTING: &[Scenario] = scenarios![
     sending::delay_level,
     sending::request_reply,
     consuming::clustering,
+    consuming::default_start,
     consuming::broadcasting,
     consuming::orderly,
 ];
@@ -67,13 +75,15 @@ fn java_5_works_over_remoting() {
 
 #[test]
 fn java_4_works_over_remoting() {
-    let all = [EVERY_CLIENT, REMOTING, scenarios![consuming::lite_pull]];
+    let own: &[Scenario] = scenarios![sending::largest_body, consuming::lite_pull];
+    let all = [EVERY_CLIENT, REMOTING, own];
     run("rocketmq-java4", Protocol::Remoting, &all);
 }
 
 #[test]
 fn go_works_over_remoting() {
-    run("rocketmq-go", Protocol::Remoting, &[EVERY_CLIENT, REMOTING]);
+    let all = [EVERY_CLIENT, REMOTING, scenarios![sending::largest_body]];
+    run("rocketmq-go", Protocol::Remoting, &all);
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -111,33 +121,51 @@ impl Rig {
     }
 }
 
+/// A JVM loads its classes at first use. With all scenarios at once, that outlasts their timeouts.
+fn warm_up(stage: Stage) {
+    stage.create(1);
+    let (producer, consumer) = (stage.producer(""), stage.consumer(""));
+    eventually("a first send", || producer.run("send", "body=warm").is_ok());
+    consumer.receive("warm");
+}
+
 fn run(name: &'static str, protocol: Protocol, scenarios: &[&[Scenario]]) {
     let Some(rig) = &Rig::new(name, protocol) else {
         return;
     };
-    let (driver, server) = (&rig.driver(), &Server::start(rig, Access::Open));
+    let is_team = ON_A_CLUSTER.contains(&name) || std::env::var_os("MILLRACE_TEAM").is_some();
+    let access = if is_team { Access::Team } else { Access::Open };
+    let (driver, server) = (&rig.driver(), &Server::start(rig, access));
     let mut scenarios = scenarios.concat();
     if let Ok(picked) = std::env::var("MILLRACE_SCENARIOS") {
         scenarios.retain(|(name, _)| picked.split(',').any(|it| it == *name));
     }
+    if name.contains("java") {
+        warm_up(Stage {
+            rig,
+            driver,
+            server,
+            topic: "shop-warm",
+        });
+    }
     let failed = std::thread::scope(|scope| {
-        let begin = |&(topic, scenario): &Scenario| {
-            let stage = Stage {
-                rig,
-                driver,
-                server,
-                topic,
-            };
-            let thread = std::thread::Builder::new().name(format!("{name} {topic}"));
+        let begin = |&(title, scenario): &Scenario| {
             let timed = move || {
-                let began = std::time::Instant::now();
-                scenario(stage);
-                println!("{topic} passed in {:.1?}", began.elapsed());
+                let (began, topic) = (std::time::Instant::now(), &format!("shop-{title}"));
+                scenario(Stage {
+                    rig,
+                    driver,
+                    server,
+                    topic,
+                });
+                println!("{title} passed in {:.1?}", began.elapsed());
             };
-            (topic, thread.spawn_scoped(scope, timed).unwrap())
+            std::thread::sleep(STAGGER);
+            let thread = std::thread::Builder::new().name(format!("{name} {title}"));
+            (title, thread.spawn_scoped(scope, timed).unwrap())
         };
         let running = Vec::from_iter(scenarios.iter().map(begin)).into_iter();
-        Vec::from_iter(running.filter_map(|(topic, it)| it.join().err().map(|_| topic)))
+        Vec::from_iter(running.filter_map(|(title, it)| it.join().err().map(|_| title)))
     });
     assert!(failed.is_empty(), "these scenarios failed: {failed:?}");
 }

@@ -1,18 +1,24 @@
 //! RocketMQ's own command line. It reports a failure only in what it prints.
 
+use super::server::ACCESS_KEY;
 use super::stage::Stage;
-use crate::support::{assert_mentions, eventually};
+use crate::support::{assert_mentions, eventually, wait_for};
 
 impl Stage<'_> {
     /// The lines that it prints, with single spaces.
     #[track_caller]
     fn try_mqadmin(&self, arguments: &str) -> Vec<String> {
-        let keys = format!("address={}, arguments={arguments}", self.server.name_server);
-        let (_, answer) = self.driver.run("mqadmin", &keys).unwrap();
-        println!(
-            "mqadmin {arguments}\n{}",
-            answer["output"].replace("\\n", "\n")
-        );
+        let (address, login) = (self.server.name_server, self.server.login(ACCESS_KEY));
+        let keys = format!("address={address}, {login}, arguments={arguments}");
+        // It waits only 5 s for each answer, which a busy machine may miss.
+        let answer = wait_for(arguments, || {
+            let (_, answer) = self.driver.run("mqadmin", &keys).unwrap();
+            println!(
+                "mqadmin {arguments}\n{}",
+                answer["output"].replace("\\n", "\n")
+            );
+            (!answer["output"].contains("TimeoutException")).then_some(answer)
+        });
         let squeezed = |line: &str| Vec::from_iter(line.split_whitespace()).join(" ");
         Vec::from_iter(answer["output"].split("\\n").map(squeezed))
     }

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use millrace_model::batch::BatchBuilder;
 
 use super::driver::{Line, now_ms};
+use super::server::{Access, Server};
 use super::stage::Stage;
-use crate::support::{Batch, Broker, Record, eventually, kafka};
+use crate::support::{Batch, Broker, Record, eventually, kafka, wait_for};
 
 #[track_caller]
 pub fn assert_has(line: &Line, expected: &str) {
@@ -56,6 +57,16 @@ pub fn topic_on_first_use(stage: Stage) {
     }
 }
 
+/// The limit is the clients' own. It is compressed on the way in, and comes back plain.
+pub fn largest_body(stage: Stage) {
+    stage.create(1);
+    let (body, consumer) = ("x".repeat(4 << 20), stage.consumer(""));
+    let sent = stage
+        .producer("")
+        .send(&format!("body={body}, tag=t, keys=k"));
+    assert_eq!(consumer.receive(&body)["id"], sent["id"]);
+}
+
 pub fn async_oneway_and_batch(stage: Stage) {
     stage.create(1);
     let (producer, consumer) = (stage.producer(""), stage.consumer(""));
@@ -103,10 +114,21 @@ pub fn recall(stage: Stage) {
     producer.send(&format!("body=first, deliver_at={}", now_ms() + 1000));
     consumer.receive("first");
     let recall = |sent: &Line| producer.run("recall", &format!("handle={}", &sent["handle"]));
-    let due_ms = now_ms() + 10_000;
-    recall(&producer.send(&format!("body=recalled, deliver_at={due_ms}"))).unwrap();
-    let kept = producer.send(&format!("body=kept, deliver_at={}", due_ms + 1000));
-    consumer.receive_only(["first", "kept"]);
+    let mut delivered = vec!["first".to_owned(), "kept".to_owned()];
+    let due_ms = wait_for("a recall to come in time", || {
+        let (body, due_ms) = (delivered.len().to_string(), now_ms() + 8000);
+        if let Err(why) = recall(&producer.send(&format!("body={body}, deliver_at={due_ms}"))) {
+            assert!(now_ms() >= due_ms, "{why}");
+            delivered.push(body);
+            return None;
+        }
+        Some(due_ms)
+    });
+    let kept = producer.send(&format!(
+        "body=kept, deliver_at={}",
+        due_ms.max(now_ms()) + 2000
+    ));
+    consumer.receive_only(delivered);
     // RocketMQ may deliver a second early, and accepts a recall until the time itself.
     eventually("a late recall to fail", || {
         let outcome = recall(&kept);
@@ -128,11 +150,12 @@ pub fn half_messages(stage: Stage) {
     stage.create_for("TRANSACTION", 1);
     let consumer = stage.consumer("");
     // Over gRPC a check goes to any producer of the topic, so all must give one answer.
-    let doubter = (!stage.is_grpc()).then(|| stage.producer("check=rollback, group=doubters"));
+    let doubter = (!stage.is_grpc())
+        .then(|| stage.producer("check=rollback, group=shop-doubters, brisk=true"));
     if let Some(doubter) = &doubter {
         doubter.send("body=rolled back when checked, half=unknown");
     }
-    let producer = stage.producer("check=commit");
+    let producer = stage.producer(&format!("check=commit, {}", stage.brisk()));
     let checked = producer.send("body=committed when checked, half=unknown, tag=half");
     (doubter.as_ref().unwrap_or(&producer)).send("body=rolled back, half=rollback");
     let committed = producer.send("body=committed, half=commit");
@@ -158,6 +181,8 @@ pub fn crosses_protocols(stage: Stage) {
     if !stage.is_millrace() {
         return;
     }
+    let server = &Server::start(stage.rig, Access::Open);
+    let stage = Stage { server, ..stage };
     stage.create(1);
     let (producer, consumer) = (stage.producer(""), stage.consumer(""));
     let large = "paid ".repeat(2000);

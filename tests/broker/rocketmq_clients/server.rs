@@ -1,21 +1,19 @@
 //! The broker under a scenario: Millrace, or Apache RocketMQ to compare with.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use aws_lc_rs::hmac;
-use base64::prelude::{BASE64_STANDARD, Engine};
 use millrace_client::{TopicOptions, blocking};
 use serde_json::{Value, json};
 
 use super::Rig;
 use super::driver::Home;
 use crate::rocketmq::client::{Command, Remoting, field};
+use crate::rocketmq::signing::Keys;
 use crate::security;
 use crate::stock_clients::driver::{Driver, Library};
-use crate::support::{Authority, Broker, Setup, eventually};
+use crate::support::{Authority, Broker, Cluster, Setup, eventually, millrace, run};
 
 pub const ACCESS_KEY: &str = "shopkeeper";
 pub const SECRET_KEY: &str = "a-secret-that-only-tests-use";
@@ -25,6 +23,9 @@ pub enum Access {
     Open,
     /// Requests must be signed. Millrace also demands TLS, which RocketMQ merely offers.
     Signed,
+    /// Three nodes of Millrace, whose clients sign as a user with no more grants than the manual
+    /// gives, on names that begin with `shop-`.
+    Team,
 }
 
 pub struct Server {
@@ -38,6 +39,7 @@ pub struct Server {
 
 enum Process {
     Millrace(Broker),
+    Cluster(Cluster),
     RocketMq(RocketMq),
 }
 
@@ -58,10 +60,20 @@ impl RocketMq {
     }
 }
 
+fn with_administrator(setup: Setup) -> Setup {
+    std::fs::write(setup.dir().join("token"), security::token_of(ACCESS_KEY)).unwrap();
+    std::fs::write(setup.dir().join("secret"), SECRET_KEY).unwrap();
+    let files = "token_file = 'token', signing_secret_file = 'secret'";
+    let users = format!("[{{ name = '{ACCESS_KEY}', {files}, permissions = ['*'] }}]");
+    setup.set_toml("security.users", &users)
+}
+
 impl Server {
     pub fn start(rig: &Rig, access: Access) -> Self {
         match &rig.rocketmq {
+            Some(library) if access == Access::Team => Self::rocketmq(library, Access::Open),
             Some(library) => Self::rocketmq(library, access),
+            None if access == Access::Team => Self::cluster(),
             None => Self::millrace(access),
         }
     }
@@ -69,12 +81,8 @@ impl Server {
     fn millrace(access: Access) -> Self {
         let mut setup = Setup::new().with_rocketmq();
         if access == Access::Signed {
-            std::fs::write(setup.dir().join("token"), security::token_of(ACCESS_KEY)).unwrap();
-            std::fs::write(setup.dir().join("secret"), SECRET_KEY).unwrap();
-            let files = "token_file = 'token', signing_secret_file = 'secret'";
-            let users = format!("[{{ name = '{ACCESS_KEY}', {files}, permissions = ['*'] }}]");
-            setup = Authority::new("tests").secure(setup);
-            setup = (setup.set_toml("security.users", &users)).set("broker.tls", false);
+            setup = Authority::new("tests").secure(with_administrator(setup));
+            setup = setup.set("broker.tls", false);
         }
         let broker = setup.start();
         Self {
@@ -83,6 +91,34 @@ impl Server {
             broker: broker.rocketmq_address(),
             access,
             process: Mutex::new(Some(Process::Millrace(broker))),
+        }
+    }
+
+    fn cluster() -> Self {
+        let cluster = Cluster::start_with(3, |_, it| with_administrator(it.with_rocketmq()));
+        cluster.wait_balanced();
+        let node = cluster.any();
+        for command in [
+            "user add shop --no-token",
+            "user secret shop",
+            "acl add --user shop --topic shop- --prefix --allow read,write,create",
+            "acl add --user shop --group shop- --prefix --allow read",
+            "acl add --user shop --transactional-id shop- --prefix --allow write",
+            "acl add --user shop --topic .DLQ.shop- --prefix --allow read",
+            "acl add --user shop --topic DefaultCluster_REPLY_TOPIC --allow write",
+        ] {
+            let mut command = millrace(&Vec::from_iter(command.split(' ')));
+            command.env("MILLRACE_SERVER", node.address().to_string());
+            command.env("MILLRACE_USER", ACCESS_KEY);
+            command.env("MILLRACE_TOKEN", security::token_of(ACCESS_KEY));
+            run(command, SECRET_KEY.as_bytes()).success();
+        }
+        Self {
+            name_server: node.rocketmq_address(),
+            grpc: node.rocketmq_grpc_address(),
+            broker: node.rocketmq_address(),
+            access: Access::Team,
+            process: Mutex::new(Some(Process::Cluster(cluster))),
         }
     }
 
@@ -112,11 +148,20 @@ impl Server {
         server
     }
 
+    /// The keys with which a client signs as `user`, if there is a team.
+    pub fn login(&self, user: &str) -> String {
+        match self.access {
+            Access::Team => format!("access_key={user}, secret_key={SECRET_KEY}"),
+            Access::Open | Access::Signed => String::new(),
+        }
+    }
+
     /// SIGKILL, and a new start on the same ports.
     pub fn crash(&self) {
         let mut process = self.process.lock().unwrap();
         *process = Some(match process.take().unwrap() {
             Process::Millrace(broker) => Process::Millrace(broker.kill().start()),
+            Process::Cluster(_) => unreachable!("other scenarios share it"),
             Process::RocketMq(mut it) => {
                 it.running.kill();
                 it.running = RocketMq::boot(&it.library, &it.arguments);
@@ -129,17 +174,21 @@ impl Server {
     pub fn with_millrace<T>(&self, work: impl FnOnce(&Broker) -> T) -> Option<T> {
         match self.process.lock().unwrap().as_ref().unwrap() {
             Process::Millrace(broker) => Some(work(broker)),
+            Process::Cluster(cluster) => Some(work(cluster.any())),
             Process::RocketMq(_) => None,
         }
     }
 
     /// RocketMQ's proxy lets a topic take only one `kind` of message.
     pub fn create_topic(&self, topic: &str, queues: u32, kind: &str) {
-        let user = (self.access == Access::Signed).then_some(ACCESS_KEY);
+        let user = (self.access != Access::Open).then_some(ACCESS_KEY);
         if let Some(config) = self.with_millrace(|it| security::config(it, user)) {
             let options = TopicOptions::new().partitions(queues);
             let client = blocking::Client::connect(config).unwrap();
-            client.create_topic(topic, options).unwrap();
+            // A try that an election cut short may have made it.
+            if let Err(error) = client.create_topic(topic, options) {
+                assert_eq!(error.code(), Some("topic_already_exists"), "{error}");
+            }
         } else {
             let fields = format!(
                 "topic={topic} defaultTopic=TBW102 readQueueNums={queues} writeQueueNums={queues} \
@@ -195,19 +244,13 @@ impl Server {
         body: Option<Value>,
     ) -> Result<Command, Command> {
         let body = body.map(|it| it.to_string()).unwrap_or_default();
-        let pairs = fields
-            .split_whitespace()
-            .filter_map(|it| it.split_once('='));
-        let mut fields = BTreeMap::from_iter(pairs.map(|(name, it)| (name, it.to_owned())));
-        if self.access == Access::Signed {
-            fields.insert("AccessKey", ACCESS_KEY.to_owned());
-            let key = hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, SECRET_KEY.as_bytes());
-            let signed = String::from_iter(fields.values().chain([&body]).cloned());
-            let signature = BASE64_STANDARD.encode(hmac::sign(&key, signed.as_bytes()));
-            fields.insert("Signature", signature);
+        let mut request = Command::request(code).with_body(body.into_bytes());
+        for (name, value) in fields.split(' ').filter_map(|it| it.split_once('=')) {
+            request = request.with(name, value);
         }
-        let request = Command::request(code).with_body(body.into_bytes());
-        let request = (fields.iter()).fold(request, |it, (name, value)| it.with(name, value));
+        if self.access != Access::Open {
+            request = Keys::new(ACCESS_KEY, SECRET_KEY).sign(request);
+        }
         let reply = Remoting::connect(address).call(request);
         if reply.code == 0 {
             Ok(reply)

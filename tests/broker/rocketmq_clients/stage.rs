@@ -10,7 +10,7 @@ pub struct Stage<'a> {
     pub rig: &'a Rig,
     pub driver: &'a Driver,
     pub server: &'a Server,
-    /// Also the name of the scenario and of its group.
+    /// Also the name of its group.
     pub topic: &'a str,
 }
 
@@ -25,6 +25,11 @@ impl<'a> Stage<'a> {
 
     pub fn is_millrace(&self) -> bool {
         self.rig.rocketmq.is_none()
+    }
+
+    /// The key for a client that would otherwise wait 30 s for a route or a heartbeat.
+    pub fn brisk(&self) -> &'static str {
+        if self.is_grpc() { "" } else { "brisk=true" }
     }
 
     pub fn create(&self, queues: u32) {
@@ -43,18 +48,31 @@ impl<'a> Stage<'a> {
             Protocol::Remoting => self.server.name_server,
             Protocol::Grpc => self.server.grpc,
         };
-        let keys = format!("address={address}, group={}, {keys}", self.topic);
+        let (group, login) = (self.topic, self.server.login("shop"));
+        let keys = format!("address={address}, group={group}, {login}, {keys}");
         self.driver.client(command, topic, &keys)
+    }
+
+    /// The libraries have some fixed timeouts of a few seconds, which a busy machine may miss.
+    #[track_caller]
+    fn client(&self, command: &str, topic: &str, keys: &str) -> Client<'a> {
+        let start = || self.try_client(command, topic, keys);
+        start()
+            .or_else(|why| {
+                println!("a {command} of {topic} did not start: {why}");
+                start()
+            })
+            .unwrap()
     }
 
     #[track_caller]
     pub fn producer(&self, keys: &str) -> Client<'a> {
-        self.try_client("producer", self.topic, keys).unwrap()
+        self.client("producer", self.topic, keys)
     }
 
     #[track_caller]
     pub fn consumer(&self, keys: &str) -> Client<'a> {
-        self.try_client("consumer", self.topic, keys).unwrap()
+        self.client("consumer", self.topic, keys)
     }
 
     /// Waits for the group's dead-letter topic, and reads it.
@@ -63,7 +81,7 @@ impl<'a> Stage<'a> {
         let topic = format!("%DLQ%{}", self.topic);
         self.server.wait_for_route(&topic);
         let group = format!("group={}-dead", self.topic);
-        self.try_client("consumer", &topic, &group).unwrap()
+        self.client("consumer", &topic, &group)
     }
 
     #[track_caller]

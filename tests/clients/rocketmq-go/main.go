@@ -230,12 +230,14 @@ func (c command) consumer() (client, error) {
 		consumer.WithCredentials(c.credentials()),
 		consumer.WithInstance(c.id),
 		consumer.WithGroupName(c.keys["group"]),
-		consumer.WithConsumeFromWhere(consumer.ConsumeFromFirstOffset),
 		consumer.WithRebalanceLockInterval(time.Second),
 		consumer.WithSuspendCurrentQueueTimeMillis(time.Second),
 	}
 	if c.keys["tls"] != "" {
 		options = append(options, consumer.WithTls(true))
+	}
+	if c.keys["from"] == "" {
+		options = append(options, consumer.WithConsumeFromWhere(consumer.ConsumeFromFirstOffset))
 	}
 	if retries, err := strconv.Atoi(c.keys["retries"]); err == nil {
 		options = append(options, consumer.WithMaxReconsumeTimes(int32(retries)))

@@ -65,7 +65,7 @@ public class Driver {
         System.setProperty("rocketmq.log.level", "warn");
         System.setProperty("rocketmq.client.logLevel", "WARN");
         for (var name : List.of("rebalance.waitInterval", "rebalance.lockInterval", "unlockDelayTimeMills")) {
-            System.setProperty("rocketmq.client." + name, String.valueOf(INTERVAL_MS));
+            System.setProperty("rocketmq.client." + name, String.valueOf(4 * INTERVAL_MS));
         }
         System.setOut(System.err);
         new BufferedReader(new InputStreamReader(System.in, UTF_8)).lines().forEach(line -> {
@@ -119,9 +119,10 @@ public class Driver {
         client.setNamesrvAddr(keys.get("address"));
         client.setInstanceName(id);
         client.setUseTLS(keys.containsKey("tls"));
-        client.setPollNameServerInterval(INTERVAL_MS);
-        client.setHeartbeatBrokerInterval(INTERVAL_MS);
-        client.setPersistConsumerOffsetInterval(INTERVAL_MS);
+        if (keys.containsKey("brisk")) {
+            client.setPollNameServerInterval(INTERVAL_MS);
+            client.setHeartbeatBrokerInterval(INTERVAL_MS);
+        }
         client.setMqClientApiTimeout(TIMEOUT_MS);
         return client;
     }
@@ -245,7 +246,9 @@ public class Driver {
         }
         var group = keys.get("group");
         var consumer = connected(new DefaultMQPushConsumer(group, signer(), new AllocateMessageQueueAveragely()));
-        consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
+        if (!keys.containsKey("from")) {
+            consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
+        }
         consumer.setMaxReconsumeTimes(Integer.parseInt(keys.getOrDefault("retries", "-1")));
         switch (kind) {
             case "push", "orderly" -> { }
