@@ -96,7 +96,7 @@ impl Catalog {
                     if *is_abandoned || groups.is_newer(&group, subscription) {
                         (group.filter, subscribed_ms) = (None, Some(rocketmq.since_ms));
                     }
-                    self.name_dead_letters_for_rocketmq(topic, &mut group);
+                    self.name_dead_letters_for_rocketmq(topic, &mut group, rocketmq.is_guest);
                 }
                 let is_ordered = groups.order_for(&group, subscription);
                 group.admits(filter, is_ordered)?;
@@ -152,7 +152,12 @@ impl Catalog {
 
     /// RocketMQ has one dead-letter topic for a group, `%DLQ%group`. It goes to the first topic that
     /// needs it, unless the group has had a POP there, or an operator has named another.
-    fn name_dead_letters_for_rocketmq(&self, source: &Topic, group: &mut QueueGroup) {
+    fn name_dead_letters_for_rocketmq(
+        &self,
+        source: &Topic,
+        group: &mut QueueGroup,
+        is_guest: bool,
+    ) {
         let usual = |group: &str| QueueSettings::new(&source.name, group).dead_letter_topic;
         if group.is_ordered.is_some() || group.settings.dead_letter_topic != usual(&group.name) {
             return;
@@ -167,10 +172,12 @@ impl Catalog {
             && shared != source.name
             && served.is_none_or(|(_, served)| *served == group.name)
             && others.all(|other| other.settings.dead_letter_topic != shared);
+        // As in the shared name, a namespace's `%` must become a dot.
+        let name = group.name.replace('%', ".").replace('|', "=");
         group.settings.dead_letter_topic = match is_free {
             true => shared,
-            // As in the shared name, a namespace's `%` must become a dot.
-            false => usual(&group.name.replace('%', ".").replace('|', "=")),
+            false if is_guest => format!("{name}.{}.dlq", source.name),
+            false => usual(&name),
         };
     }
 
@@ -325,7 +332,10 @@ mod tests {
             subscription: Subscription {
                 filter: Filter::parse(Some(tag), None)?,
                 is_ordered: false,
-                rocketmq: Some(RocketMqSubscription { since_ms }),
+                rocketmq: Some(RocketMqSubscription {
+                    since_ms,
+                    is_guest: false,
+                }),
             },
             starts: Vec::new(),
             is_abandoned: false,

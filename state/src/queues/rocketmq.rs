@@ -96,4 +96,7 @@ impl GroupSettings {
 pub struct RocketMqSubscription {
     /// When the client subscribed. Its filter replaces that of an earlier subscription.
     pub since_ms: i64,
+    /// Whether a new dead-letter topic must not be named under its source, which is somebody else's.
+    /// The request layer sets it.
+    pub is_guest: bool,
 }

@@ -5,8 +5,10 @@ use millrace_model::acl::AclOperation::{self, Read, Write};
 use millrace_model::acl::ResourceType::{self, Group, Topic};
 use serde_json::json;
 
-use super::client::{Command, Remoting, position_of, send};
+use super::client::{Command, Remoting, field, position_of, send};
 use super::members::heartbeat;
+use super::pop::pop;
+use super::pulls::{changed, of_queue, pull};
 use super::replies::{REPLY_TOPIC, reply, request};
 use super::signatures::with_root;
 use super::signing::{Keys, secret_of};
@@ -33,7 +35,11 @@ impl User {
 }
 
 fn start() -> Broker {
-    let broker = with_root(Setup::new()).start();
+    start_with(Setup::new())
+}
+
+fn start_with(setup: Setup) -> Broker {
+    let broker = with_root(setup).start();
     let root = connect(&broker, "root");
     for topic in ["questions", "other"] {
         root.create_topic(topic, TopicOptions::new()).unwrap();
@@ -104,4 +110,72 @@ fn a_position_or_a_search_opens_no_closed_topic() {
         assert_eq!(writer.call(request.clone()).code, 16);
         assert_eq!(reader.call(request).code, 0);
     }
+}
+
+#[test]
+fn only_a_member_that_may_read_a_topic_keeps_it_from_being_deleted() {
+    let broker = start();
+    let rights = [
+        (Group, "g", Read),
+        (Group, "h", Read),
+        (Topic, "other", Read),
+    ];
+    let mut user = User::add(&broker, "user", &rights);
+    assert_eq!(user.call(heartbeat("id", "g", "questions", "*")).code, 0);
+    assert_eq!(user.call(heartbeat("id", "h", "other", "*")).code, 0);
+    let root = connect(&broker, "root");
+    root.delete_topic("questions").unwrap();
+    assert!(root.delete_topic("other").is_err());
+}
+
+#[test]
+fn a_requester_whose_secret_has_gone_gets_no_reply() {
+    let broker = start();
+    let mut asker = User::add(&broker, "asker", &[(Topic, "questions", Write)]);
+    let rights = [(Topic, "questions", Read), (Topic, REPLY_TOPIC, Write)];
+    let mut replier = User::add(&broker, "replier", &rights);
+    assert_eq!(asker.call(request("id", "1")).code, 0);
+    connect(&broker, "root")
+        .remove_signing_secret("asker")
+        .unwrap();
+    let refused = replier.call(reply("id", "1", b"late"));
+    assert_mentions(&refused.remark, &["not connected"]);
+}
+
+#[test]
+fn a_pop_groups_dead_letters_are_never_under_another_teams_prefix() {
+    let broker = start();
+    let rights = [
+        (Group, "g", Read),
+        (Topic, "questions", Read),
+        (Topic, "other", Read),
+    ];
+    let mut guest = User::add(&broker, "guest", &rights);
+    for topic in ["questions", "other"] {
+        assert_eq!(guest.call(pop(topic, &[])).code, 210);
+    }
+    let mut names = connect(&broker, "root").list_topics().unwrap();
+    names.sort();
+    assert_eq!(names, [".DLQ.g", "g.other.dlq", "other", "questions"]);
+}
+
+#[test]
+fn a_user_with_thousands_of_groups_leaves_room_for_the_commits_of_anothers_pulls() {
+    let broker = start_with(Setup::new().shards(1));
+    let reads = (Topic, "other", Read);
+    let mut greedy = User::add(&broker, "greedy", &[(Group, "*", Read), reads]);
+    let mut modest = User::add(&broker, "modest", &[(Group, "g", Read), reads]);
+    for hundreds in 0..42 {
+        let start = |group| {
+            let pull = changed(pull("other", 0, 0), &[("consumerGroup", &group)]);
+            greedy.1.start(greedy.0.sign(pull))
+        };
+        for opaque in Vec::from_iter((100 * hundreds..).take(100).map(start)) {
+            assert_eq!(greedy.1.reply_to(opaque).code, 19);
+        }
+    }
+    let commits = changed(pull("other", 0, 0), &[("sysFlag", &5)]).with("commitOffset", 7);
+    assert_eq!(modest.call(commits).code, 19);
+    let committed = modest.call(of_queue(14, "other", 0));
+    assert_eq!(field::<u64>(&committed, "offset"), 7);
 }

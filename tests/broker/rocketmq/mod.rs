@@ -1,6 +1,7 @@
 //! RocketMQ's two protocols, spoken by small clients of our own.
 
 mod admin;
+mod bounds;
 pub mod client;
 mod client_rights;
 mod grpc_calls;

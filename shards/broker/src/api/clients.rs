@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_model::acl::{AclOperation, ResourceType};
+use millrace_runtime::pace;
 use millrace_state::offsets::check_group_name;
 use millrace_state::{Error, Operation};
 
@@ -35,6 +36,14 @@ fn check_id(name: &str, id: &str) -> Result<(), Error> {
 fn check_key(key: &RequestKey) -> Result<(), Error> {
     check_id("the length of the client id", &key.client_id)?;
     check_id("the length of the correlation id", &key.correlation_id)
+}
+
+/// The topic need not exist yet.
+fn may_read(scope: &Scope, name: &str) -> bool {
+    match scope.router.catalog().topic(name) {
+        Ok(topic) => scope.may(topic, Operation::Read),
+        Err(_) => (scope.rights().on(ResourceType::Topic, name)).has(AclOperation::Read),
+    }
 }
 
 /// A connection's place in the node's table of clients. Dropping it ends its memberships.
@@ -94,9 +103,14 @@ impl Request for JoinAsClient<'_> {
         Names::group(self.group)
     }
 
-    async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
+    async fn run(mut self, scope: &Rc<Scope>) -> Result<(), Error> {
         check_group_name(self.group)?;
         check_id("the length of the client id", &self.client.id)?;
+        // A reader keeps its topic from being deleted, and anybody can claim to be one.
+        for subscription in &mut self.consumer.subscriptions {
+            subscription.is_allowed = may_read(scope, &subscription.topic);
+            pace().await;
+        }
         let joined = scope.services().clients.join(
             self.connection,
             self.group.into(),

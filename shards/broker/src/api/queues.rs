@@ -69,13 +69,12 @@ impl Request for Pop<'_> {
 
         let (user, group) = (queue_user(scope), &options.group);
         let is_limited = user.as_ref().is_some_and(|it| it.owns_topics);
-        if is_limited
-            && options.rocketmq.is_none()
-            && !has_group(&scope.router.catalog(), topic, group)
-        {
+        let mut as_guest = None;
+        if is_limited && !has_group(&scope.router.catalog(), topic, group) {
             // Boxed, or every POP would carry room for it.
-            Box::pin(prepare_group(scope, topic, group)).await?;
+            as_guest = Box::pin(prepare_group(scope, topic, options)).await?;
         }
+        let options = as_guest.as_deref().unwrap_or(options);
         let popper = &scope.services().queues.popper;
         let work = popper.pop(&topic.name, options, user, scope.hangup());
         let topics = std::iter::once(&**topic);
@@ -121,12 +120,22 @@ async fn own_dead_letters(
     Ok((is_needed && is_own).then(|| (DEAD_LETTER_TOPIC.into(), own)))
 }
 
-/// Makes the group of a first POP, if its defaults will not do.
-async fn prepare_group(scope: &Scope, topic: &Topic, group: &str) -> Result<(), Error> {
-    match own_dead_letters(scope, topic, group).await? {
-        Some(setting) => (configure(scope, topic, group, None, vec![setting]).await).map(drop),
-        None => Ok(()),
+/// Makes the group of a first POP, if its defaults will not do. A RocketMQ group's dead letters are
+/// named as it is made, so it gets other options instead.
+async fn prepare_group(
+    scope: &Scope,
+    topic: &Topic,
+    options: &PopOptions,
+) -> Result<Option<Box<PopOptions>>, Error> {
+    let Some(setting) = own_dead_letters(scope, topic, &options.group).await? else {
+        return Ok(None);
+    };
+    let mut options = Box::new(options.clone());
+    match &mut options.rocketmq {
+        Some(subscription) => subscription.is_guest = true,
+        None => drop(configure(scope, topic, &options.group, None, vec![setting]).await?),
     }
+    Ok(Some(options))
 }
 
 async fn configure(

@@ -93,6 +93,8 @@ pub struct Scope {
     pub(super) memory: Reservation,
     /// The part of `memory` that is for the greatest cost of that query's requests.
     pub(super) cost: Cell<usize>,
+    /// Whether its reads go ahead while a quota is in debt.
+    pub(super) reads_on_credit: Cell<bool>,
 }
 
 impl Deref for Scope {
@@ -126,6 +128,7 @@ impl Scope {
         Self {
             memory: connected.router.context.work_memory.reservation(),
             cost: Cell::new(0),
+            reads_on_credit: Cell::new(false),
             connected,
         }
     }

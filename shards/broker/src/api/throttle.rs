@@ -40,6 +40,12 @@ impl Caller {
         }
     }
 
+    /// Its reads from now on are charged, but wait for no quota. That is for a caller of
+    /// [`Caller::for_request`] that makes a few while it holds memory which others need.
+    pub fn read_on_credit(&self) {
+        self.0.reads_on_credit.set(true);
+    }
+
     /// How long the connection will pause once the request that is being served is answered.
     pub fn throttle(&self) -> Duration {
         let scope = &*self.0;
@@ -125,7 +131,7 @@ impl Scope {
             }
             pace_nth(at).await;
         }
-        if free_at.is_zero() {
+        if free_at.is_zero() || self.reads_on_credit.get() {
             return Ok(());
         }
         let wait = free_at.saturating_sub(self.router.host.now());

@@ -137,7 +137,7 @@ impl Session {
     }
 
     /// Counts `bytes` among the connection's buffers.
-    pub(super) fn hold(&self, bytes: usize) -> Held {
+    pub(crate) fn hold(&self, bytes: usize) -> Held {
         self.buffers.hold(bytes)
     }
 

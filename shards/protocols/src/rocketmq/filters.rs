@@ -5,6 +5,9 @@ use millrace_state::filter::{Filter, TEXT_BYTES_MAX};
 
 use super::refusal::Refusal;
 
+/// About the memory of a filter, for each byte of its text.
+pub const GROWTH: usize = 10;
+
 /// `expression_type` is `TAG`, `SQL92`, or empty for tags. In SQL, `TAGS` is the tag.
 pub fn parse(expression_type: &str, expression: &str) -> Result<Filter, Refusal> {
     Ok(compile(expression_type, expression)?)

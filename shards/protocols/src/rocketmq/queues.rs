@@ -120,6 +120,7 @@ pub async fn receive(caller: &Caller, request: Receive<'_>) -> Result<Received, 
         rocketmq: Some(RocketMqSubscription {
             // A client whose clock is ahead must not outrank those that come after it.
             since_ms: request.subscribed_ms.min(caller.host().wall_ms()),
+            is_guest: false,
         }),
     };
     let Popped { leases, permit } = caller.send(Pop { topic, options }).await?;

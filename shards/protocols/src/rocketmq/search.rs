@@ -148,6 +148,8 @@ pub async fn search(
         let [start, middle, end] = search.bounds(queue).await?;
         if query.field == Field::Key && topic.settings.index_keys {
             search.look_up(queue, start).await?;
+            // The next read may wait for a quota.
+            drop(caller.take_memory());
         }
         let stretch = |offsets| Stretch {
             queue,

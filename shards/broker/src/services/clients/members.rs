@@ -47,6 +47,8 @@ pub struct SubscriptionInfo {
     pub topic: String,
     pub expression_type: String,
     pub expression: String,
+    /// Whether the member may read the topic. The request layer sets it.
+    pub is_allowed: bool,
     pub version: i64,
 }
 
@@ -204,7 +206,8 @@ impl Members {
     pub fn group_names(&self, topic: Option<&str>) -> Vec<Arc<str>> {
         let subscribes = |rows: &Group, topic| {
             let last = rows.values().next_back();
-            last.is_some_and(|it| it.consumer.subscriptions.iter().any(|it| it.topic == topic))
+            let reads = |it: &SubscriptionInfo| it.is_allowed && it.topic == topic;
+            last.is_some_and(|it| it.consumer.subscriptions.iter().any(reads))
         };
         let groups = self.groups.iter();
         let wanted = groups.filter(|(_, rows)| topic.is_none_or(|it| subscribes(rows, it)));

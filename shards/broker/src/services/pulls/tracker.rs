@@ -3,7 +3,7 @@
 //! - A group has one report under way at a time, so its commits keep their order, and all that come
 //!   meanwhile share the next. The commit that a pull carries waits for the periodic one.
 //! - No pull waits for a report. It learns of a reset from the last one, or while it waits.
-//! - When the table is full, a commit goes to its coordinator alone, and pulls are not tracked.
+//! - When the table, or a user's share of it, is full, a commit goes to its coordinator alone, and pulls are not tracked.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -16,8 +16,10 @@ use futures_lite::future::or;
 use millrace_model::Offset;
 use millrace_replication::Responder;
 use millrace_runtime::{Broadcast, Signal, pace};
+use millrace_state::reserve::{Addition, Room};
 use millrace_state::{Error, PartitionId, Topic};
 
+use crate::lane::FairShare;
 use crate::routing::Router;
 use crate::services::groups::{PullNews, PullPosition, PullPositions, ReportPulls};
 
@@ -95,6 +97,8 @@ pub struct PullTracker {
     router: Rc<Router>,
     groups: RefCell<BTreeMap<Arc<str>, Rc<Tracked>>>,
     row_count: Cell<usize>,
+    group_share: FairShare<Arc<str>>,
+    row_share: FairShare<(Arc<str>, PartitionId)>,
 }
 
 impl PullTracker {
@@ -103,6 +107,8 @@ impl PullTracker {
             router: router.clone(),
             groups: RefCell::default(),
             row_count: Cell::new(0),
+            group_share: FairShare::new("groups that pull"),
+            row_share: FairShare::new("partitions that groups pull"),
         })
     }
 
@@ -157,16 +163,15 @@ impl PullTracker {
     /// The group, with a row for this partition, unless there is no room.
     fn track(self: &Rc<Self>, place: &GroupPartition<'_>, news: PullNews) -> Option<Rc<Tracked>> {
         let known = self.groups.borrow().get(place.group).cloned();
-        let has_room = self.row_count.get() < ROWS_MAX;
-        let group = match known {
-            Some(group) => group,
-            None if has_room && self.groups.borrow().len() < GROUPS_MAX => self.add(place.group),
-            None => return None,
-        };
+        let has_row = |group: &Rc<Tracked>| group.rows.borrow().contains_key(&news.partition);
+        if !known.as_ref().is_some_and(has_row) && !self.admit(place, news.partition) {
+            return None;
+        }
+        let group = known.unwrap_or_else(|| self.add(place.group));
         let (mut rows, now) = (group.rows.borrow_mut(), self.router.host.now());
         match rows.get_mut(&news.partition) {
             Some(row) => row.used_at = now,
-            None if has_room => {
+            None => {
                 self.row_count.update(|count| count + 1);
                 let row = Row {
                     news,
@@ -177,11 +182,34 @@ impl PullTracker {
                 };
                 rows.insert(row.news.partition, row);
             }
-            None => return None,
         }
         drop(rows);
         group.user.replace(place.user.clone());
         Some(group)
+    }
+
+    /// Whether there is room for a new row, and for its group, within its user's share.
+    fn admit(&self, place: &GroupPartition<'_>, partition: PartitionId) -> bool {
+        let (context, user) = (&self.router.context, place.user.as_deref());
+        let (groups, name) = (self.groups.borrow(), Arc::<str>::from(place.group));
+        let group = Addition {
+            units: usize::from(!groups.contains_key(&name)),
+            key: name.clone(),
+            room: Room::of(groups.len(), GROUPS_MAX),
+        };
+        let row = Addition {
+            units: 1,
+            key: (name, partition),
+            room: Room::of(self.row_count.get(), ROWS_MAX),
+        };
+        let has_group = |name: &Arc<str>| groups.contains_key(name);
+        let has_row = |(name, partition): &(Arc<str>, PartitionId)| {
+            (groups.get(name)).is_some_and(|it| it.rows.borrow().contains_key(partition))
+        };
+        group.room.free >= group.units
+            && row.room.free >= row.units
+            && (self.group_share.admit(context, user, group, has_group)).is_ok()
+            && self.row_share.admit(context, user, row, has_row).is_ok()
     }
 
     fn add(self: &Rc<Self>, name: &str) -> Rc<Tracked> {

@@ -6,6 +6,7 @@ use millrace_broker::api::{Pop, Read, steps};
 use millrace_model::queue::QueueStart;
 use millrace_model::topic::fnv1a_64;
 use millrace_runtime::pace;
+use millrace_state::filter::TEXT_BYTES_MAX;
 use millrace_wire::rocketmq::grpc::{
     Code, FilterType, ReceiveMessageRequest, ReceiveMessageResponse, Resource, Status,
     SystemProperties, Time, write_delivery_head, write_framed,
@@ -61,6 +62,8 @@ pub(super) async fn receive(
         Err(_) => "unknown",
     };
     let worker = call.headers.get("x-mq-client-id");
+    let _filter =
+        (client.link).hold(filters::GROWTH * expression.expression.len().min(TEXT_BYTES_MAX));
     let receive = Receive {
         topic,
         group,

@@ -16,8 +16,13 @@ use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::send::{self, Destination};
 use crate::rocketmq::topics;
 
+/// What a message takes once it is decoded, with its result, however few bytes it came in.
+const MESSAGE_BYTES: usize = 768;
+
 pub(super) async fn send(call: &Call, request: SendMessageRequest) -> Result<Answer, Failure> {
     let bytes = request.messages.iter().map(|it| it.len()).sum();
+    let others = request.messages.len().saturating_sub(1);
+    (call.permit).resize(call.permit.bytes() + others * MESSAGE_BYTES);
     let mut messages = Vec::with_capacity(request.messages.len());
     for message in request.messages {
         messages.push(Arrived::new(decode_message(message)?)?);

@@ -10,15 +10,20 @@ use super::call::{Call, ReplyTo, frame};
 use super::counters::Counters;
 use super::requests::{self, REQUESTS, SEND, SEND_BATCH, SEND_SHORT};
 use super::retries::would_miss_refusal;
-use super::sends;
 use super::state::State;
+use super::{replies, sends};
 use crate::connection::{
-    Adapter, Frame, FrameRejection, PendingReply, Refuse, Reply, Session, SignedFrames, Violation,
+    Adapter, Frame, FrameRejection, PendingReply, Refuse, Reply, SMALL_BYTES, Session,
+    SignedFrames, Violation,
 };
 use crate::guess::guess_protocol;
 use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::signatures;
 use crate::security::{Signature, SignatureError};
+
+/// Of a request that carries no message. It is parsed in one step, and a heartbeat with a thousand
+/// subscriptions fits.
+const BODY_BYTES_MAX: usize = 256 << 10;
 
 #[derive(Default)]
 pub struct Remoting {
@@ -92,14 +97,44 @@ impl Adapter for Remoting {
             if matches!(request.code, SEND | SEND_SHORT | SEND_BATCH) {
                 return sends::serve(&to, &request, body, permit).await;
             }
-            let mut own = Vec::new();
-            steps().extend(&mut own, body).await;
-            let call = Call::new(to.clone(), request.with_body(own));
-            Ok(PendingReply::Unordered(requests::start(call)))
+            start(&to, (request, body), frame.len(), permit).await
         };
         let refuse = |refusal| PendingReply::Write(to.reply(Err(refusal)).ready());
         Ok(started.await.unwrap_or_else(refuse))
     }
+}
+
+/// Starts a request that is no send. It may wait for minutes, and the budget of frames is everybody's.
+/// So it counts among its own connection's buffers, or else that connection reads nothing meanwhile.
+async fn start(
+    to: &ReplyTo,
+    (request, body): (Command, &[u8]),
+    frame_bytes: usize,
+    permit: &Rc<Permit>,
+) -> Result<PendingReply, Refusal> {
+    let (is_large, is_reply) = (body.len() > BODY_BYTES_MAX, replies::is_reply(&request));
+    if is_large && !is_reply {
+        return Err(Refusal::bad_parameter("the body is over 256 KiB"));
+    }
+    let mut own = Vec::new();
+    steps().extend(&mut own, body).await;
+    let call = Call::new(to.clone(), request.with_body(own));
+    // A reply is copied into the frame that passes it on.
+    let copied_bytes = if is_reply { body.len() } else { 0 };
+    if is_large {
+        permit.resize(permit.bytes() + copied_bytes);
+        let (permit, reply) = (permit.clone(), requests::start(call));
+        return Ok(PendingReply::Barrier(Box::pin(async move {
+            let _permit = permit;
+            reply.await
+        })));
+    }
+    call.count(copied_bytes);
+    if frame_bytes > SMALL_BYTES {
+        call.count(frame_bytes);
+        permit.resize(0);
+    }
+    Ok(PendingReply::Unordered(requests::start(call)))
 }
 
 /// What answers a frame that is not kept, given its `start`.

@@ -1,22 +1,20 @@
 //! One request on its way through its handler, and the framing of its reply.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::str::FromStr;
 
 use millrace_broker::api::{Caller, Mode, TopicHandle};
 use millrace_runtime::Permit;
+use millrace_state::filter::Filter;
 use millrace_wire::rocketmq::Command;
 use millrace_wire::splice::Splices;
 use serde::de::DeserializeOwned;
 
 use super::counters::Counters;
-use crate::connection::{Reply, Session};
+use crate::connection::{Held, Reply, Session};
 use crate::rocketmq::refusal::Refusal;
-use crate::rocketmq::topics;
-
-/// It is parsed in one step. A heartbeat with a thousand subscriptions fits.
-const JSON_BYTES_MAX: usize = 256 << 10;
+use crate::rocketmq::{filters, topics};
 
 /// Whom a request's reply goes to.
 #[derive(Clone)]
@@ -62,6 +60,7 @@ pub(super) struct Call {
     pub request: Command,
     to: ReplyTo,
     permit: Cell<Option<Permit>>,
+    held: RefCell<Held>,
 }
 
 impl Call {
@@ -69,6 +68,7 @@ impl Call {
         Self {
             session: to.session.clone(),
             caller: to.session.caller.for_request(),
+            held: RefCell::new(to.session.hold(0)),
             request,
             to,
             permit: Cell::new(None),
@@ -94,9 +94,6 @@ impl Call {
 
     /// The request's body.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, Refusal> {
-        if self.request.body.len() > JSON_BYTES_MAX {
-            return Err(Refusal::bad_parameter("the body is over 256 KiB"));
-        }
         serde_json::from_slice(&self.request.body)
             .map_err(|error| Refusal::bad_parameter(format_args!("the body is invalid: {error}")))
     }
@@ -104,6 +101,21 @@ impl Call {
     /// The topic that the field `name` names.
     pub fn topic<M: Mode>(&self, name: &str) -> Result<TopicHandle<M>, Refusal> {
         topics::find(&self.caller, self.text(name)?)
+    }
+
+    /// Counts `bytes` more among the connection's buffers, until the request is answered.
+    pub fn count(&self, bytes: usize) {
+        let mut held = self.held.borrow_mut();
+        let total = held.bytes() + bytes;
+        held.resize(total);
+    }
+
+    /// The filter in two of its fields, which is counted while the request waits.
+    pub fn filter(&self, type_field: &str, field: &str) -> Result<Filter, Refusal> {
+        let text = |name| self.optional_text(name).unwrap_or_default();
+        let filter = filters::parse(text(type_field), text(field))?;
+        self.count(filters::GROWTH * text(field).len());
+        Ok(filter)
     }
 
     /// Has the reply hold `permit` until it is sent, in place of what the caller has reserved.

@@ -23,6 +23,8 @@ use crate::rocketmq::refusal::Refusal;
 const CHECK: i32 = 39;
 /// For one connection. A group that sends a half message takes the place of the oldest.
 const PRODUCER_GROUPS_MAX: usize = 128;
+/// A group here and in the shard's table of those that wait, apart from its name.
+const GROUP_BYTES: usize = 192;
 const PUSH_PAUSE: Duration = Duration::from_millis(20);
 const PUSH_TRIES: u32 = 50;
 const FAILURE_PAUSE: Duration = Duration::from_secs(1);
@@ -91,6 +93,8 @@ async fn send_checks(session: Rc<Session>, pusher: Pusher, changes: Receiver<()>
     let caller = session.caller.for_request();
     while !caller.is_hung_up() {
         let groups = &session.state::<State>().producer_groups.clone();
+        let bytes = groups.iter().map(|it| GROUP_BYTES + 2 * it.name().len());
+        let _held = session.hold(bytes.sum());
         let changed = async {
             _ = changes.recv().await;
             Ok(None)

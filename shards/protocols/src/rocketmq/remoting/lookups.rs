@@ -138,6 +138,7 @@ pub(super) async fn by_key(call: &Call) -> Result<Command, Refusal> {
         };
         fits
     });
+    call.caller.read_on_credit();
     call.caller.reserve(bytes).await;
     let mut body = Vec::with_capacity(bytes);
     for hit in found.hits {

@@ -6,15 +6,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_broker::api::{
-    self, ClientSink, ConnectedClient, ConsumerInfo, DescribeClients, GroupClient, JoinAsClient,
-    ListClientIds, Names, Request, SubscriptionInfo, Undelivered,
+    self, Caller, ClientSink, ConnectedClient, ConsumerInfo, DescribeClients, GroupClient,
+    JoinAsClient, ListClientIds, Names, Request, SubscriptionInfo, Undelivered,
 };
 use millrace_runtime::pace;
 use millrace_state::Error;
 use millrace_state::filter::Filter;
 use millrace_wire::rocketmq::{Command, code};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::call::Call;
 use super::halves;
@@ -43,23 +43,32 @@ struct Producer {
 }
 
 /// Clients differ in whether they write an enum, or a long number, as a string.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Scalar {
+    Text(String),
+    Number(i64),
+}
+
+/// Its name is required, as a subscription's topic is, or three bytes would make a hundred.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Consumer {
     group_name: String,
-    consume_type: Value,
-    message_model: Value,
-    consume_from_where: Value,
+    consume_type: Option<Scalar>,
+    message_model: Option<Scalar>,
+    consume_from_where: Option<Scalar>,
     subscription_data_set: Option<Vec<SubscriptionData>>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct SubscriptionData {
     topic: String,
     sub_string: Option<String>,
     expression_type: Option<String>,
-    sub_version: Value,
+    sub_version: Option<Scalar>,
+    #[serde(default)]
     class_filter_mode: bool,
 }
 
@@ -82,12 +91,15 @@ impl SubscriptionData {
     }
 
     fn version(&self) -> i64 {
-        let as_text = || self.sub_version.as_str()?.parse().ok();
-        self.sub_version.as_i64().or_else(as_text).unwrap_or(0)
+        match &self.sub_version {
+            Some(Scalar::Number(version)) => *version,
+            Some(Scalar::Text(text)) => text.parse().unwrap_or(0),
+            None => 0,
+        }
     }
 }
 
-struct Sink(Pusher);
+struct Sink(Pusher, Caller);
 
 impl ClientSink for Sink {
     fn members_changed(&self, group: &str) {
@@ -96,6 +108,10 @@ impl ClientSink for Sink {
     }
 
     fn push_reply(&self, frame: &[u8]) -> Result<(), Undelivered> {
+        // Its user or its secret may have gone since it asked.
+        if self.1.has_authentication() && self.1.user_name().is_none() {
+            return Err(Undelivered::NotConnected);
+        }
         let pushed = (self.0.check_room()).and_then(|()| self.0.push(frame.to_vec()));
         pushed.map_err(|error| match error {
             PushError::Full => Undelivered::Busy,
@@ -106,7 +122,8 @@ impl ClientSink for Sink {
 
 /// Enters the connection in the node's table, unless it is there.
 pub(super) fn connected(session: &Session) -> Rc<ConnectedClient> {
-    let connect = || Rc::new(session.caller.connect_client(Sink(session.pusher())));
+    let sink = || Sink(session.pusher(), session.caller.clone());
+    let connect = || Rc::new(session.caller.connect_client(sink()));
     (session.client.borrow_mut().get_or_insert_with(connect)).clone()
 }
 
@@ -138,9 +155,9 @@ pub(super) async fn member_ids(call: &Call, group: &str) -> Result<Vec<Arc<str>>
 
 /// A group that is refused does not keep the client out of its others.
 pub(super) async fn heartbeat(call: &Call) -> Result<Command, Refusal> {
-    let heartbeat: Heartbeat = call.json()?;
     let bytes = call.request.body.len() * HEARTBEAT_GROWTH;
     call.caller.reserve(bytes).await;
+    let heartbeat: Heartbeat = call.json()?;
     let producers = heartbeat.producer_data_set.iter().flatten();
     halves::note_producer_groups(call, producers.map(|it| &*it.group_name));
 
@@ -177,11 +194,15 @@ async fn join(call: &Call, client: &GroupClient, consumer: &Consumer) -> Result<
             topic: topic.into(),
             expression_type: data.expression_type().into(),
             expression: data.expression().into(),
+            is_allowed: false,
             version,
         });
         pace().await;
     }
-    let word = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let word = |value: &Option<Scalar>| match value {
+        Some(Scalar::Text(text)) => text.clone(),
+        _ => String::new(),
+    };
     let join = JoinAsClient {
         connection: &connected(&call.session),
         group: &consumer.group_name,

@@ -15,7 +15,6 @@ use millrace_wire::rocketmq::{Command, FRAME_BYTES_MAX, code, property};
 use super::call::Call;
 use super::members;
 use super::retry_limit::{self, Verdict};
-use crate::rocketmq::filters;
 use crate::rocketmq::message::Queue;
 use crate::rocketmq::names::BROKER;
 use crate::rocketmq::position::store_host;
@@ -33,7 +32,7 @@ pub(super) async fn pop(call: &Call) -> Result<Command, Refusal> {
     let text = |name| call.optional_text(name).unwrap_or_default();
     let filter = match text("exp") {
         "" => Default::default(),
-        expression => filters::parse(text("expType"), expression)?,
+        _ => call.filter("expType", "exp")?,
     };
     let subscription = members::subscription(call, group, text("topic"));
     let subscription = subscription.filter(|it| it.filter.as_ref().is_ok_and(|it| *it == filter));

@@ -60,6 +60,7 @@ pub(super) async fn describe(call: &Call) -> Result<Command, Refusal> {
         Err(GroupAdminError::Other(Error::Group(GroupError::NotFound))) => Vec::new(),
         described => described.map_err(refusal)?.positions,
     };
+    call.caller.read_on_credit();
     let only = call.optional_text("topic").filter(|name| !name.is_empty());
     let (mut table, mut reads_left) = (OffsetTable::default(), TIMED_QUEUES_MAX);
     for of_topic in positions.chunk_by(|one, next| one.topic.id == next.topic.id) {

@@ -22,7 +22,7 @@ use crate::connection::Session;
 use crate::rocketmq::message::Queue;
 use crate::rocketmq::position::store_host;
 use crate::rocketmq::refusal::Refusal;
-use crate::rocketmq::{filters, retry};
+use crate::rocketmq::retry;
 
 /// The bits of a pull's `sysFlag`.
 const COMMITS: i32 = 1;
@@ -160,8 +160,7 @@ async fn move_to(
 /// The pull's own, or else that of its connection's heartbeat.
 async fn filter(call: &Call, flags: i32) -> Result<Filter, Refusal> {
     if flags & HAS_FILTER != 0 {
-        let text = |name| call.optional_text(name).unwrap_or_default();
-        return filters::parse(text("expressionType"), text("subscription"));
+        return call.filter("expressionType", "subscription");
     }
     let (group, topic) = (call.text("consumerGroup")?, call.text("topic")?);
     let version = call.optional_number("subVersion")?.unwrap_or(i64::MIN);

@@ -18,6 +18,7 @@ use crate::rocketmq::refusal::Refusal;
 
 /// The cluster's name and a suffix. It has a route and ACLs, but holds nothing.
 pub(super) const REPLY_TOPIC: &str = "DefaultCluster_REPLY_TOPIC";
+const REPLY: i32 = 324;
 const REPLY_SHORT: i32 = 325;
 const PUSH_REPLY: i32 = 326;
 
@@ -29,6 +30,11 @@ const TIME_TO_LIVE: &str = "TTL";
 const PUSHED_MS: &str = "PUSH_REPLY_TIME";
 /// For a request that does not say how long its sender waits.
 const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Whether it answers another client's request.
+pub(super) fn is_reply(request: &Command) -> bool {
+    matches!(request.code, REPLY | REPLY_SHORT)
+}
 
 fn key(properties: &Properties) -> Option<RequestKey> {
     let get = |name| properties.get(name).filter(|it| !it.is_empty());
@@ -107,7 +113,6 @@ pub(super) async fn reply(call: &Call) -> Result<Command, Refusal> {
     if frame.len() + message.body.len() > FRAME_BYTES_MAX {
         return Err(Refusal::too_large("the reply is over 16 MiB"));
     }
-    call.caller.reserve(2 * message.body.len()).await;
     steps().extend(&mut frame, message.body).await;
     let send = SendReply {
         reply_topic: REPLY_TOPIC,
