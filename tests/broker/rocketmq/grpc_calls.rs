@@ -514,6 +514,33 @@ fn a_producer_is_asked_about_a_topic_that_its_settings_did_not_name() {
 }
 
 #[test]
+fn clients_that_share_a_connection_keep_their_own_checks_and_leases() {
+    let (broker, mut shared) = start();
+    let speak_as = |link: &mut Grpc, id: &str| link.metadata = vec![("x-mq-client-id", id.into())];
+    speak_as(&mut shared, "producer");
+    let (mut checks, _) = shared.telemetry(producer(&["t"]));
+    shared.send(message("t", "slow"));
+    speak_as(&mut shared, "consumer");
+    let _later = shared.telemetry(consumer("g", Language::NodeJs));
+    one(&mut shared, &pushing("g", 2000, "1"));
+    speak_as(&mut shared, "leaver");
+    let farewell = NotifyClientTerminationRequest::default();
+    let status = shared.status("NotifyClientTermination", &farewell);
+    assert_eq!(status.code(), Code::Ok);
+
+    let mut other = Grpc::to(&broker);
+    other.send(half("undecided"));
+    assert_eq!(other.receive(&receiving("t", "g", 3000)), []);
+    let command: TelemetryCommand = shared.next(&mut checks).unwrap();
+    let check = command.recover_orphaned_transaction_command.unwrap();
+    assert_eq!(check.message.unwrap().body, "undecided");
+
+    speak_as(&mut shared, "consumer");
+    shared.status("NotifyClientTermination", &farewell);
+    assert_eq!(one(&mut other, &receiving("t", "g", 1000)).body, "slow");
+}
+
+#[test]
 fn every_node_serves_every_call_and_a_dead_one_leaves_the_route() {
     let mut cluster = Cluster::start_with_rocketmq(3);
     cluster.create("t", 6, "");

@@ -7,7 +7,7 @@ use millrace_broker::api::{Caller, Mode, TopicHandle};
 use millrace_runtime::Permit;
 use millrace_wire::rocketmq::grpc::{Code, Resource, Status, StatusResponse, write_framed};
 
-use super::client::Client;
+use super::client::{Client, ClientId};
 use super::renewals::Leases;
 use super::status::{Failure, of_refusal};
 use crate::rocketmq::names::stored_name;
@@ -24,6 +24,10 @@ pub(super) struct Call {
 }
 
 impl Call {
+    pub fn client_id(&self) -> ClientId {
+        ClientId::of(&self.headers)
+    }
+
     pub fn topic<M: Mode>(&self, topic: &Option<Resource>) -> Result<TopicHandle<M>, Status> {
         topics::find(&self.caller, topic_name(topic)?).map_err(of_refusal)
     }

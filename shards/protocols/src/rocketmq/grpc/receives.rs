@@ -13,6 +13,7 @@ use millrace_wire::rocketmq::grpc::{
 };
 
 use super::call::{Answer, Call, name};
+use super::client::ClientId;
 use super::messages::{describe, valid_time};
 use super::renewals::{Leases, RENEWED_MAX};
 use super::status::Failure;
@@ -61,14 +62,14 @@ pub(super) async fn receive(
         Ok(FilterType::Sql) => "SQL92",
         Err(_) => "unknown",
     };
-    let worker = call.headers.get("x-mq-client-id");
+    let worker = call.headers.get(ClientId::HEADER);
     let _filter =
         (client.link).hold(filters::GROWTH * expression.expression.len().min(TEXT_BYTES_MAX));
     let receive = Receive {
         topic,
         group,
         filter: filters::parse(kind, &expression.expression)?,
-        subscribed_ms: client.subscribed_ms(group, &topic.name, &expression),
+        subscribed_ms: client.subscribed_ms(call.client_id(), group, &topic.name, &expression),
         start: QueueStart::Time(host.wall_ms() - RECENT_MS),
         needs_order: false,
         count,
@@ -86,6 +87,7 @@ pub(super) async fn receive(
     let mut leases = Leases {
         receipts: Vec::with_capacity(received.len()),
         invisible_ms,
+        owner: call.client_id(),
         since: host.now(),
         attempt,
     };

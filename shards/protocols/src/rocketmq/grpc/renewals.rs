@@ -13,6 +13,7 @@ use millrace_model::queue::QUEUE_BATCH_MAX;
 use millrace_model::receipt::Receipt;
 use millrace_runtime::{Signal, pace};
 
+use super::client::ClientId;
 use super::counters::Counters;
 use super::status::is_refused_receipt;
 use crate::connection::Held;
@@ -31,6 +32,7 @@ const ATTEMPTS_MAX: usize = 64;
 /// The messages of one reply.
 pub(super) struct Leases {
     pub receipts: Vec<Receipt>,
+    pub owner: ClientId,
     pub invisible_ms: u32,
     /// When they began, on the shard's clock.
     pub since: Duration,
@@ -39,6 +41,7 @@ pub(super) struct Leases {
 }
 
 struct Lease {
+    owner: ClientId,
     invisible_ms: u32,
     due: Duration,
     since: Duration,
@@ -89,6 +92,7 @@ impl Renewals {
     pub fn add(self: &Rc<Self>, new: Leases) {
         let due = new.since + period(new.invisible_ms);
         let lease = || Lease {
+            owner: new.owner,
             invisible_ms: new.invisible_ms,
             due,
             since: new.since,
@@ -124,8 +128,11 @@ impl Renewals {
         }
     }
 
-    pub fn clear(&self) {
-        self.leases.take();
+    pub fn forget(&self, owner: ClientId) {
+        let mut leases = self.leases.borrow_mut();
+        leases.retain(|_, lease| lease.owner != owner);
+        leases.shrink_to_fit();
+        drop(leases);
         self.count_memory();
     }
 

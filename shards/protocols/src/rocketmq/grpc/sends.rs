@@ -79,7 +79,9 @@ async fn send_one(call: &Call, mut message: Arrived) -> Result<SendResultEntry, 
     let sending = send::send(to, message.take(peer), compression).await?;
     drop(message);
     let half_group = sending.half_group();
-    let is_half = (half_group.inspect(|group| call.client.take_checks_of(group, true))).is_some();
+    let is_half = (half_group
+        .inspect(|group| call.client.take_checks_of(call.client_id(), group, true)))
+    .is_some();
     let sent = sending.stored().await?;
     let mut entry = SendResultEntry {
         status: Some(Status::ok()),

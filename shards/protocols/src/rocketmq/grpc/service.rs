@@ -13,7 +13,7 @@ use millrace_runtime::Task;
 use millrace_wire::rocketmq::grpc::{RpcStatus, parse_timeout};
 
 use super::call::{Answer, Call};
-use super::client::Client;
+use super::client::{Client, ClientId};
 use super::counters::UNKNOWN;
 use super::methods::{self, Handler, METHODS, Single};
 use super::status::Failure;
@@ -143,8 +143,9 @@ async fn run(
         let Handler::Single(single) = handler else {
             let admitted = before_start(client, admit(client, &headers, &mut incoming));
             let caller = or(cut(outgoing), admitted).await?;
+            let id = ClientId::of(&headers);
             // Boxed, or every call would carry room for it.
-            return Box::pin(telemetry::serve(client, &caller, incoming, outgoing)).await;
+            return Box::pin(telemetry::serve(client, id, &caller, incoming, outgoing)).await;
         };
         let answered = answer(client, single, headers, deadline, incoming);
         or(cut(outgoing), answered).await

@@ -21,7 +21,7 @@ use millrace_wire::rocketmq::grpc::{
 use millrace_wire::rocketmq::{FRAME_BYTES_MAX, code};
 
 use super::call::{Answer, Call, name};
-use super::client::Client;
+use super::client::{Client, ClientId, Telemetry};
 use super::messages::{describe, valid_time};
 use super::receives::LONG_POLL;
 use super::status::Failure;
@@ -50,9 +50,7 @@ pub(super) async fn terminate(
     call: &Call,
     _: NotifyClientTerminationRequest,
 ) -> Result<Answer, Failure> {
-    call.client.renewals.clear();
-    call.client.checked.take();
-    call.client.checks_changed.raise();
+    call.client.forget(call.client_id());
     Answer::ok()
 }
 
@@ -65,13 +63,12 @@ enum Event {
 /// Runs until either side ends the stream. The SDKs open another after a second.
 pub(super) async fn serve(
     client: &Client,
+    id: ClientId,
     caller: &Caller,
     mut incoming: Incoming,
     outgoing: &mut Outgoing,
 ) -> Result<Answer, Failure> {
-    client.telemetry_streams.update(|count| count + 1);
-    client.checks_changed.raise();
-    let number = client.telemetry_streams.get();
+    let own = client.open_telemetry(id);
     stream::begin(outgoing)?;
     let stopped = async {
         client.link.stopping().await;
@@ -83,10 +80,10 @@ pub(super) async fn serve(
                 let has_more = incoming.has_more().await?;
                 Ok(if has_more { Event::Command } else { Event::End })
             };
-            let checks = async { Ok(Event::Checks(due_checks(client, caller, number).await)) };
+            let checks = async { Ok(Event::Checks(due_checks(&own, caller).await)) };
             let cut = async { Err::<_, Cut>(outgoing.cut().await) };
             match or(cut, or(command, checks)).await? {
-                Event::Command => answer_command(client, caller, &mut incoming, outgoing).await?,
+                Event::Command => answer_command(&own, caller, &mut incoming, outgoing).await?,
                 Event::Checks(group) => {
                     let sent = incoming.meanwhile(send_checks(caller, group, outgoing));
                     sent.await??;
@@ -100,11 +97,12 @@ pub(super) async fn serve(
 }
 
 async fn answer_command(
-    client: &Client,
+    own: &Telemetry<'_>,
     caller: &Caller,
     incoming: &mut Incoming,
     outgoing: &mut Outgoing,
 ) -> Result<(), Failure> {
+    let client = own.client;
     let _busy = client.link.busy();
     let turn = async {
         outgoing.room().await?;
@@ -116,7 +114,7 @@ async fn answer_command(
     let Some(asked) = TelemetryCommand::read(bytes)?.settings else {
         return Ok(());
     };
-    let settings = incoming.meanwhile(settings(client, caller, asked));
+    let settings = incoming.meanwhile(settings(own, caller, asked));
     let command = TelemetryCommand {
         // Python's client ignores settings that have none.
         status: Some(Status::ok()),
@@ -129,7 +127,11 @@ async fn answer_command(
     Ok(incoming.meanwhile(outgoing.send(bytes, None)).await??)
 }
 
-async fn settings(client: &Client, caller: &Caller, asked: Settings) -> Result<Settings, Failure> {
+async fn settings(
+    own: &Telemetry<'_>,
+    caller: &Caller,
+    asked: Settings,
+) -> Result<Settings, Failure> {
     let mut settings = Settings {
         client_type: asked.client_type,
         metric: Some(Metric { on: false }),
@@ -145,7 +147,7 @@ async fn settings(client: &Client, caller: &Caller, asked: Settings) -> Result<S
             let attempts = asked.backoff_policy.map(|policy| policy.max_attempts);
             let attempts = attempts.filter(|it| *it > 0).unwrap_or(SEND_ATTEMPTS);
             settings.backoff_policy = Some(doubling(attempts, 10, 1000));
-            settings.publishing = Some(start_publishing(client, caller, publishing).await);
+            settings.publishing = Some(start_publishing(own, caller, publishing).await);
         }
         (None, Some(Subscription { group, .. })) => {
             let language = asked.user_agent.map(|agent| agent.language());
@@ -177,13 +179,13 @@ async fn group_settings(caller: &Caller, group: &str) -> Result<GroupSettings, R
     }
 }
 
-async fn start_publishing(client: &Client, caller: &Caller, asked: Publishing) -> Publishing {
+async fn start_publishing(own: &Telemetry<'_>, caller: &Caller, asked: Publishing) -> Publishing {
     let mut body_bytes = BODY_BYTES;
     for name in (asked.topics.iter()).filter_map(|topic| stored_name(&topic.name).ok()) {
         if let Ok(topic) = caller.topic::<Write>(&*name) {
             body_bytes = body_bytes.max(caller.record_bytes_max(&topic));
         }
-        ProducerGroup::new(&name).inspect(|group| client.take_checks_of(group, false));
+        ProducerGroup::new(&name).inspect(|group| own.client.take_checks_of(own.id, group, false));
         pace().await;
     }
     Publishing {
@@ -223,13 +225,10 @@ fn retries(group: GroupSettings, language: Option<Language>) -> RetryPolicy {
     }
 }
 
-/// A group that has checks for the Telemetry stream with this number.
-async fn due_checks(client: &Client, caller: &Caller, number: u64) -> ProducerGroup {
-    while client.telemetry_streams.get() == number {
-        let (changed, groups) = (
-            client.checks_changed.wait_for_next(),
-            &client.checked.borrow().clone(),
-        );
+/// A group that has checks for this stream.
+async fn due_checks(own: &Telemetry<'_>, caller: &Caller) -> ProducerGroup {
+    loop {
+        let (changed, groups) = (own.client.checks_changed.wait_for_next(), &own.checked());
         let due = async {
             if groups.is_empty() {
                 return pending().await;
@@ -248,7 +247,6 @@ async fn due_checks(client: &Client, caller: &Caller, number: u64) -> ProducerGr
             return group;
         }
     }
-    pending().await
 }
 
 /// A check that cannot be sent is made again after its interval.
