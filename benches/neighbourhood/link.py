@@ -64,9 +64,12 @@ class Listener:
     port: int
     is_wire: bool = False
 
+    def new_link(self) -> Link:
+        return Link(self.is_wire)
+
     async def connect(self, window: int = 0) -> Link:
         """`window` fixes the receive buffer, for a reader that is to be slow."""
-        link = Link(self.is_wire)
+        link = self.new_link()
         if window:
             link.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
         # The first send waits for the connection, and reports its failure.

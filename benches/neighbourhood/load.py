@@ -17,14 +17,14 @@ from suite.nodes import KAFKA, WIRE
 
 from . import kafka, wire
 from .link import BadAnswerError, Link, Listener, Reader, expect
-from .nodes import Nodes, total
+from .nodes import GRPC, REMOTING, Nodes, total
 
 Check = Callable[[bytes], object]
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """What the two protocols have in common, for a load that runs over either."""
+    """What Kafka and Wire v2 have in common, for a load that runs over either."""
 
     name: str
     port: int
@@ -48,6 +48,17 @@ OVER_KAFKA = Protocol(
     kafka.to_records,
 )
 OVER_WIRE = Protocol("wire", WIRE, wire.publish, wire.published, wire.fetch, wire.to_records)
+
+
+@dataclass(frozen=True)
+class RocketMq:
+    """A protocol that carries no record batches. It decides only a run's `listener`."""
+
+    name: str
+    port: int
+
+
+OVER_REMOTING, OVER_GRPC = RocketMq("remoting", REMOTING), RocketMq("grpc", GRPC)
 
 
 @dataclass
@@ -76,7 +87,7 @@ class Run:
         self.random = random.Random(f"{seed} {load.name}")
         self.is_short, self.start = is_short, start
         self.kafka, self.wire = nodes.listener(KAFKA), nodes.listener(WIRE)
-        self.listener = nodes.listener(load.protocol.port)
+        self.listener = nodes.listener(load.port)
         self.outcome, self.end, self.beginning = Outcome(), 0.0, asyncio.Lock()
 
     def size(self, full: int, short: int) -> int:
@@ -201,6 +212,7 @@ class Load:
     about: str
     body: Body
     protocol: Protocol
+    port: int
     # Of the broker's limits, what the load takes. Those of a mix must fit together.
     partitions: int
     connections: int
@@ -213,7 +225,7 @@ LOADS: dict[str, Load] = {}
 
 
 def load(
-    *protocols: Protocol,
+    *protocols: Protocol | RocketMq,
     partitions: int = 1,
     connections: int = 500,
     alone: bool = False,
@@ -227,8 +239,10 @@ def load(
             name = body.__name__.replace("_", "-") + f"-{protocol.name}" * (len(protocols) > 1)
             about = (body.__doc__ or "").splitlines()[0]
             is_in_short = short and protocol is protocols[0]
+            common = protocol if isinstance(protocol, Protocol) else OVER_WIRE
+            limits = partitions, connections, alone
             LOADS[name] = Load(
-                name, about, body, protocol, partitions, connections, alone, ack_ratio, is_in_short
+                name, about, body, common, protocol.port, *limits, ack_ratio, is_in_short
             )
         return body
 

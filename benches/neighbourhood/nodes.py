@@ -14,10 +14,12 @@ from suite.nodes import NODES, WIRE, Cluster
 from suite.rig import Rig, wait_until
 
 from . import wire
+from .grpc import GrpcListener
 from .link import BadAnswerError, Listener
+from .remoting import RemotingListener
 
 MEMORY_MIB = 256
-METRICS = 19100
+METRICS, REMOTING, GRPC = 19100, 19876, 18081
 LEADING = re.compile(r": leading group=(.*) term=(\d+)")
 STALL = re.compile(r"the shard stalled.*? (?:cpu|time)=([\d.]+)([nµm]?s) task=(\S+)")
 MILLISECONDS = {"ns": 1e-6, "µs": 1e-3, "ms": 1, "s": 1e3}
@@ -43,6 +45,8 @@ class Nodes(Cluster):
     def settings(self, node: int) -> dict[str, object]:
         settings = super().settings(node) | {
             "broker.memory": f"{MEMORY_MIB}MiB",
+            "broker.rocketmq_listen": self.address(node, REMOTING),
+            "broker.rocketmq_grpc_listen": self.address(node, GRPC),
             "observability.metrics_listen": self.address(node, METRICS),
         }
         is_single = len(self.nodes) == 1
@@ -80,7 +84,10 @@ class Nodes(Cluster):
         return total(self.scrape(self.target), "lane_writable") == len(self.nodes)
 
     def listener(self, port: int) -> Listener:
-        return Listener(self.address(self.target).split(":")[0], port, port == WIRE)
+        kinds: dict[int, type[Listener]] = {REMOTING: RemotingListener, GRPC: GrpcListener}
+        return kinds.get(port, Listener)(
+            self.address(self.target).split(":")[0], port, port == WIRE
+        )
 
     def scrape(self, node: int) -> Metrics:
         """Nothing, if the node does not answer."""
