@@ -16,12 +16,12 @@ need() {
 }
 
 case $name in
-    librdkafka | kafka-python) toolchain=$(need python3 -m pip --version) ;;
+    librdkafka | kafka-python | rocketmq-grpc-python) toolchain=$(need python3 -m pip --version) ;;
     kcat) toolchain=$(need kcat -V) ;;
     java | kafka-streams | kafka-configs | kafka-quotas | kafka-tools) toolchain=$(need javac -version && need command -v mvn) ;;
-    rocketmq-java[45] | rocketmq-server) toolchain=$(need javac -version && need command -v mvn) ;;
+    rocketmq-java[45] | rocketmq-grpc-java | rocketmq-server) toolchain=$(need javac -version && need command -v mvn) ;;
     franz-go | kafka-go | rocketmq-go) toolchain=$(need go version) ;;
-    kafkajs) toolchain=$(need node --version && need command -v npm) ;;
+    kafkajs | rocketmq-grpc-node) toolchain=$(need node --version && need command -v npm) ;;
     *) echo "no such client: $name" >&2 && exit 2 ;;
 esac
 
@@ -34,7 +34,7 @@ cp -rL "$sources/$name" "$home/build"
 cd "$home/build"
 
 case $name in
-    librdkafka | kafka-python)
+    librdkafka | kafka-python | rocketmq-grpc-python)
         cp "$sources/lines.py" .
         python3 -m pip install --quiet --no-deps --target . --requirement requirements.txt
         run=("$(python3 -c 'import sys; print(sys.executable)')" "$PWD/driver.py")
@@ -52,7 +52,7 @@ case $name in
         go build -buildvcs=false -o "$name" .
         run=("$PWD/$name")
         ;;
-    rocketmq-java[45] | rocketmq-server)
+    rocketmq-java[45] | rocketmq-grpc-java | rocketmq-server)
         mvn --quiet --batch-mode dependency:copy-dependencies
         javac -J-XX:+UseSerialGC -J-XX:TieredStopAtLevel=1 -Xlint:all -Werror -cp 'lib/*' -d classes ./*.java
         run=(java -Xmx512m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 "-Djava.io.tmpdir=$PWD"
@@ -64,9 +64,17 @@ case $name in
         # shellcheck disable=SC2016 # The library reads HOME before the driver could set it.
         run=(sh -c 'HOME=$1 exec "$0"' "$PWD/$name")
         ;;
-    kafkajs)
+    kafkajs | rocketmq-grpc-node)
         npm ci --silent --omit=dev --ignore-scripts --no-audit
         run=(node "$PWD/driver.mjs")
+        ;;
+esac
+
+# These read their surroundings before the driver could change them.
+case $name in
+    rocketmq-grpc-python | rocketmq-grpc-node)
+        # shellcheck disable=SC2016 # The last argument is the driver's directory.
+        run=(sh -c 'HOME=$2 GRPC_DEFAULT_SSL_ROOTS_FILE_PATH=$2/trusted.pem no_grpc_proxy=127.0.0.0/8 exec "$0" "$1"' "${run[@]}")
         ;;
 esac
 

@@ -25,9 +25,11 @@ done
 "$sources/install.sh" kafka-tools kafka-tools
 "$sources/install.sh" rocketmq-java5 rocketmq-java5
 "$sources/install.sh" rocketmq-java4 rocketmq-java4
+"$sources/install.sh" rocketmq-grpc-java rocketmq-grpc-java
 
 mkdir -p eslint
 cp "$sources"/kafkajs/* eslint
+cp "$sources/rocketmq-grpc-node/driver.mjs" eslint/rocketmq-grpc-node.mjs
 cd eslint
 npm ci --silent --ignore-scripts --no-audit
 node_modules/.bin/eslint --max-warnings 0 .

@@ -82,6 +82,10 @@ impl History {
 }
 
 pub fn crash(stage: Stage) {
+    // RocketMQ's proxy needs a consumer's settings again, and this SDK sends them every five minutes.
+    if stage.rig.library.name == "rocketmq-grpc-python" && !stage.is_millrace() {
+        return;
+    }
     let server = &Server::start(stage.rig, Access::Open);
     let stage = Stage { server, ..stage };
     stage.create(QUEUES);

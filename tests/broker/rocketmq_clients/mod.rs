@@ -7,6 +7,7 @@
 mod consuming;
 mod driver;
 mod faults;
+mod grpc;
 mod mqadmin;
 mod sending;
 mod server;
@@ -86,10 +87,37 @@ fn go_works_over_remoting() {
     run("rocketmq-go", Protocol::Remoting, &all);
 }
 
+const GRPC: &[Scenario] = scenarios![
+    sending::recall,
+    grpc::simple_consumers,
+    grpc::fifo_push,
+    grpc::fifo_simple,
+];
+
+#[test]
+fn java_works_over_grpc() {
+    let own: &[Scenario] = scenarios![grpc::without_tls, faults::failover];
+    let all = [EVERY_CLIENT, GRPC, own];
+    run("rocketmq-grpc-java", Protocol::Grpc, &all);
+}
+
+#[test]
+fn python_works_over_grpc() {
+    run(
+        "rocketmq-grpc-python",
+        Protocol::Grpc,
+        &[EVERY_CLIENT, GRPC],
+    );
+}
+
+#[test]
+fn node_works_over_grpc() {
+    run("rocketmq-grpc-node", Protocol::Grpc, &[EVERY_CLIENT, GRPC]);
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Protocol {
     Remoting,
-    #[allow(dead_code, reason = "no driver speaks it yet")]
     Grpc,
 }
 

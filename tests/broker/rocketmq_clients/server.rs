@@ -219,6 +219,11 @@ impl Server {
         self.call(self.broker, 200, "", Some(settings)).unwrap();
     }
 
+    /// RocketMQ's proxy cannot serve a group that its broker has yet to hear of. A look makes one.
+    pub fn announce_group(&self, group: &str) {
+        (self.call(self.broker, 352, &format!("group={group}"), None)).unwrap();
+    }
+
     /// As `mqadmin setConsumeMode`.
     pub fn use_pop(&self, topic: &str, group: &str) {
         let mode = json!({ "topic": topic, "consumerGroup": group, "mode": "POP" });

@@ -1,5 +1,6 @@
 //! A broker that demands signatures, over TLS.
 
+use super::grpc;
 use super::server::{ACCESS_KEY, Access, SECRET_KEY, Server};
 use super::stage::Stage;
 
@@ -14,10 +15,14 @@ pub fn signatures_and_tls(stage: Stage) {
         ..stage
     };
     stage.create(1);
-    let signed = |key, secret| format!("tls=true, access_key={key}, secret_key={secret}");
+    let tls = match stage.is_grpc() {
+        true => grpc::tls_keys(stage),
+        false => "tls=true".to_owned(),
+    };
+    let signed = |key, secret| format!("{tls}, access_key={key}, secret_key={secret}");
 
     for keys in [
-        "tls=true".to_owned(),
+        tls.clone(),
         signed(ACCESS_KEY, "another-secret"),
         signed("nobody", SECRET_KEY),
     ] {

@@ -50,6 +50,10 @@ impl<'a> Stage<'a> {
         };
         let (group, login) = (self.topic, self.server.login("shop"));
         let keys = format!("address={address}, group={group}, {login}, {keys}");
+        if self.is_grpc() && !self.is_millrace() {
+            let groups = keys.split(", ").filter_map(|it| it.strip_prefix("group="));
+            groups.for_each(|group| self.server.announce_group(group));
+        }
         self.driver.client(command, topic, &keys)
     }
 
