@@ -35,7 +35,9 @@ def answer(reply: bytes, *codes: int) -> bytes:
     return body
 
 
-def pull(topic: str, offset: int, wait_ms: int = 0, sql: str = "", count: int = 32, size: int = 256 << 10) -> bytes:
+def pull(
+    topic: str, offset: int, wait_ms: int = 0, sql: str = "", count: int = 32, size: int = 256 << 10
+) -> bytes:
     """From the first queue, with the filter in the request."""
     return command(
         PULL,

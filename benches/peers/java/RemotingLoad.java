@@ -110,7 +110,8 @@ public final class RemotingLoad {
         return producer.fetchPublishMessageQueues(topic);
       } catch (MQClientException absent) {
         require(tries < 100, "the topic has no route: " + absent);
-        api.createTopic(broker, "TBW102", new TopicConfig(topic, queueCount, queueCount), PATIENCE_MS);
+        TopicConfig config = new TopicConfig(topic, queueCount, queueCount);
+        api.createTopic(broker, "TBW102", config, PATIENCE_MS);
         Thread.sleep(200);
       }
     }
@@ -143,8 +144,10 @@ public final class RemotingLoad {
     }
     producer.shutdown();
     Arrays.sort(waits);
+    double p50 = waits[waits.length / 2] / 1e3;
+    double p99 = waits[waits.length * 99 / 100] / 1e3;
     return "{\"messages\":%d,\"seconds\":%s,\"p50_us\":%s,\"p99_us\":%s}"
-        .formatted(count, seconds, waits[waits.length / 2] / 1e3, waits[waits.length * 99 / 100] / 1e3);
+        .formatted(count, seconds, p50, p99);
   }
 
   private Message message(int number) {

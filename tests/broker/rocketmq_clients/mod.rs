@@ -103,11 +103,8 @@ fn java_works_over_grpc() {
 
 #[test]
 fn python_works_over_grpc() {
-    run(
-        "rocketmq-grpc-python",
-        Protocol::Grpc,
-        &[EVERY_CLIENT, GRPC],
-    );
+    let all = [EVERY_CLIENT, GRPC];
+    run("rocketmq-grpc-python", Protocol::Grpc, &all);
 }
 
 #[test]
