@@ -247,7 +247,7 @@ impl Server {
         code: i32,
         fields: &str,
         body: Option<Value>,
-    ) -> Result<Command, Command> {
+    ) -> Result<Command, Box<Command>> {
         let body = body.map(|it| it.to_string()).unwrap_or_default();
         let mut request = Command::request(code).with_body(body.into_bytes());
         for (name, value) in fields.split(' ').filter_map(|it| it.split_once('=')) {
@@ -260,7 +260,7 @@ impl Server {
         if reply.code == 0 {
             Ok(reply)
         } else {
-            Err(reply)
+            Err(Box::new(reply))
         }
     }
 }
