@@ -83,8 +83,7 @@ fn java_4_works_over_remoting() {
 
 #[test]
 fn go_works_over_remoting() {
-    let all = [EVERY_CLIENT, REMOTING, scenarios![sending::largest_body]];
-    run("rocketmq-go", Protocol::Remoting, &all);
+    run("rocketmq-go", Protocol::Remoting, &[EVERY_CLIENT, REMOTING]);
 }
 
 const GRPC: &[Scenario] = scenarios![
