@@ -126,10 +126,10 @@ async def grpc_stalled(run: Run) -> None:
     await misbehave(run, list(map(stall, await grpc.dial(run.listener, run.size(300, 100)))))
 
 
-@load(OVER_GRPC, partitions=2, short=True)
+@load(OVER_GRPC, partitions=2)
 async def grpc_receives(run: Run) -> None:
     """10,000 ReceiveMessages wait on 100 connections, and one batch has a message for each."""
-    topic, links = await queue_group(run), await grpc.dial(run.listener, run.size(100, 5))
+    topic, links = await queue_group(run), await grpc.dial(run.listener, 100)
     request, waiting = prefixed(grpc.receive(topic, 60)), links * 100
     jobs = wire.publish(topic, batch([record(b"job")] * len(waiting)))
     await run.begin()
