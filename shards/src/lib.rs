@@ -23,6 +23,7 @@ pub use millrace_broker::api::STAGES;
 pub use millrace_broker::backup_format::{Contents as BackupContents, FormatError as BackupError};
 pub use millrace_broker::{Health, StartError};
 pub use millrace_protocols::connection::{Admission, Scraper, ScraperLogin};
+pub use millrace_protocols::rocketmq;
 pub use millrace_protocols::security::{
     BearerMessage, Certificates, ClientName, ComponentReport, Hash, LoginSettings, Scram, Security,
     Tls, TlsError, TlsFile, TlsSettings, fingerprint, hash_token, oauth,

@@ -46,6 +46,8 @@ macro_rules! mutation_tests {
 mutation_tests! {
     mutated_wire_frames_are_read_or_refused: "wire", 5000;
     mutated_kafka_requests_are_read_or_refused: "kafka", 10000;
+    mutated_remoting_frames_are_read_or_refused: "remoting", 10000;
+    mutated_grpc_messages_are_read_or_refused: "grpc", 10000;
     mutated_scram_messages_log_nobody_in: "scram", 5000;
     mutated_jwts_keys_and_certificates_are_read_or_refused: "login", 3000;
     mutated_peer_messages_are_read_or_refused: "peer", 3000;

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use millrace_client::{TopicOptions, UserOptions, blocking};
 
+use crate::rocketmq::signing::secret_of;
 use crate::security::{listing, token_of};
 
 /// Rows spell the permissions with these letters, and a user is named after those that it has.
@@ -113,6 +114,12 @@ pub fn add_users(root: &blocking::Client) {
         add_user(root, &name, &name);
     }
     add_user(root, OUTSIDER, "rwgt");
+}
+
+pub fn add_signing_secrets(root: &blocking::Client) {
+    for name in lettered_users().into_iter().chain([OUTSIDER.into()]) {
+        root.set_signing_secret(&name, &secret_of(&name)).unwrap();
+    }
 }
 
 /// An access list of everybody but the outsider.

@@ -7,6 +7,7 @@ use millrace_client::{TopicOptions, blocking};
 
 use super::callers::{Caller, ROOT};
 use super::deployment::{Deployment, Protocol};
+use super::rocketmq::session::Session;
 use super::sessions::{DISCONNECTED, KafkaSession, WireSession};
 use crate::support::WireError;
 
@@ -40,6 +41,12 @@ impl From<millrace_client::Error> for Code {
 
 impl From<i16> for Code {
     fn from(code: i16) -> Self {
+        Self(code.to_string())
+    }
+}
+
+impl From<i32> for Code {
+    fn from(code: i32) -> Self {
         Self(code.to_string())
     }
 }
@@ -107,18 +114,25 @@ impl<'a> Case<'a> {
         KafkaSession::new(self.deployment, user)
     }
 
+    /// Over the case's protocol, which is one of RocketMQ's.
+    pub fn rocketmq(&self, user: Option<&str>) -> Session {
+        Session::open(self.deployment.nodes()[0], self.protocol, user)
+    }
+
     pub fn code(&self, refusal: Refusal) -> Code {
-        let (wire, kafka) = match refusal {
-            Refusal::NoLogin => ("authentication_required", DISCONNECTED),
-            Refusal::NoPermission => ("NOT_AUTHORIZED_FOR_OPERATION", 29),
-            Refusal::ClosedTopic => ("NOT_AUTHORIZED_FOR_TOPIC", 29),
-            Refusal::TooLarge => ("record_too_large", 10),
-            Refusal::OverQuota => ("quota_exceeded", 7),
-            Refusal::AnonymousProducer => ("invalid_producer_id", 87),
+        let (wire, kafka, remoting, grpc) = match refusal {
+            Refusal::NoLogin => ("authentication_required", DISCONNECTED, 16, 40100),
+            Refusal::NoPermission => ("NOT_AUTHORIZED_FOR_OPERATION", 29, 16, 40300),
+            Refusal::ClosedTopic => ("NOT_AUTHORIZED_FOR_TOPIC", 29, 16, 40300),
+            Refusal::TooLarge => ("record_too_large", 10, 13, 41301),
+            Refusal::OverQuota => ("quota_exceeded", 7, 2, 42900),
+            Refusal::AnonymousProducer => ("invalid_producer_id", 87, 13, 40000),
         };
         match self.protocol {
             Protocol::Wire => Code(wire.into()),
             Protocol::Kafka => kafka.into(),
+            Protocol::RocketMq => Code::from(remoting),
+            Protocol::RocketMqGrpc => Code::from(grpc),
         }
     }
 

@@ -70,6 +70,8 @@ fn until_one_is_deleted(case: &Case) {
     let topic = &case.topic("open", TopicOptions::new().partitions(1), |_| ());
     let [ann, bob] = ["ann", "bob"].map(|user| case.client(user));
     let [a, b, c, d, e] = &["a", "b", "c", "d", "e"].map(|it| case.name(it));
+    let reached = format!("millrace_limit_reached_total{{limit=\"{KEY}\"}}");
+    let before = case.deployment.metric(&reached);
     pop(&ann, topic, a).unwrap();
     pop(&ann, topic, b).unwrap();
     assert_at_limit(&ann, topic, c);
@@ -80,8 +82,9 @@ fn until_one_is_deleted(case: &Case) {
         root.delete_topic(&format!("{topic}.{c}.dlq")),
         "topic_not_found",
     );
-    let reached = format!("millrace_limit_reached_total{{limit=\"{KEY}\"}}");
-    eventually("the metric", || case.deployment.metric(&reached) == 1.0);
+    eventually("the metric", || {
+        case.deployment.metric(&reached) == before + 1.0
+    });
 
     // Her own groups work, and so do those that others make.
     send(root, topic, Record::new("job")).unwrap();

@@ -7,6 +7,7 @@ use millrace_client::{ClusterChange, Credentials, TopicOptions, blocking};
 use millrace_wire::v2::Command;
 
 use super::callers::{self, ROOT, closed};
+use crate::rocketmq::signing::secret_of;
 use crate::security::{self, log_in, token_of, with_users};
 use crate::support::frame::Codec;
 use crate::support::payload::request_line;
@@ -28,16 +29,20 @@ const DRAINED: u32 = 4;
 pub enum Protocol {
     Wire,
     Kafka,
+    RocketMq,
+    RocketMqGrpc,
 }
 
 impl Protocol {
-    pub const ALL: [Self; 2] = [Self::Wire, Self::Kafka];
+    pub const ALL: [Self; 4] = [Self::Wire, Self::Kafka, Self::RocketMq, Self::RocketMqGrpc];
 
-    /// The type that implements `Adapter`.
+    /// The type that implements `Adapter`, or for HTTP/2 `Service`.
     pub fn adapter(self) -> &'static str {
         match self {
             Self::Wire => "WireAdapter",
             Self::Kafka => "KafkaAdapter",
+            Self::RocketMq => "Remoting",
+            Self::RocketMqGrpc => "GrpcService",
         }
     }
 }
@@ -62,9 +67,16 @@ fn configure(setup: Setup) -> Setup {
         .set(DEAD_LETTER_TOPICS_KEY, 2)
 }
 
+fn with_rocketmq(setup: Setup) -> Setup {
+    std::fs::write(setup.dir().join("root.secret"), secret_of(ROOT)).unwrap();
+    let root = "[{ name = 'root', token_file = 'root.token', signing_secret_file = 'root.secret', \
+        permissions = ['*'] }]";
+    setup.with_rocketmq().set_toml("security.users", root)
+}
+
 impl Deployment {
     pub fn single() -> Self {
-        Self::Single(configure(Setup::new()).start()).populated()
+        Self::Single(with_rocketmq(configure(Setup::new())).start()).populated()
     }
 
     pub fn embedded() -> Self {
@@ -79,7 +91,12 @@ impl Deployment {
         .populated()
     }
 
-    pub fn cluster(adjust: impl Fn(Setup) -> Setup) -> Self {
+    pub fn cluster() -> Self {
+        Self::cluster_with(with_rocketmq)
+    }
+
+    /// It has no listeners for RocketMQ.
+    pub fn cluster_with(adjust: impl Fn(Setup) -> Setup) -> Self {
         let cluster = Cluster::start_with(DRAINED, |_, setup| adjust(configure(setup)));
         let root = security::connect(cluster.any(), ROOT);
         root.change_cluster(ClusterChange::Drain(DRAINED)).unwrap();
@@ -98,6 +115,9 @@ impl Deployment {
     fn populated(self) -> Self {
         let root = self.client(Some(ROOT)).unwrap();
         callers::add_users(&root);
+        if self.protocols().contains(&Protocol::RocketMq) {
+            callers::add_signing_secrets(&root);
+        }
         let open = TopicOptions::new().partitions(2);
         for (topic, options) in [(OPEN, open), (SECRET, closed()), (LOCKED, closed())] {
             root.create_topic(topic, options).unwrap();
@@ -109,6 +129,9 @@ impl Deployment {
     pub fn protocols(&self) -> &'static [Protocol] {
         match self {
             Self::Embedded { .. } => &[Protocol::Wire],
+            _ if self.nodes()[0].listener("rocketmq").is_none() => {
+                &[Protocol::Wire, Protocol::Kafka]
+            }
             Self::Single(_) | Self::Cluster(_) => &Protocol::ALL,
         }
     }

@@ -91,6 +91,8 @@ pub fn kafka(case: &Case) {
         .topics
         .into_iter()
         .map(|it| it.name.unwrap().to_string());
+    // A group's retry topic goes with the right to the group.
+    let names = names.filter(|name| !name.starts_with(".RETRY."));
     assert_listing(case, &Vec::from_iter(names));
 
     let client = &mut session.client;

@@ -8,7 +8,7 @@ use super::case::Case;
 use super::permissions::payload;
 use crate::support::{eventually, kafka};
 
-const THROTTLES: &str = "millrace_read_throttles_total";
+pub const THROTTLES: &str = "millrace_read_throttles_total";
 
 /// Each command that returns records, what it needs, and whether its topic has event streams.
 pub const WIRE: [(Command, &str, bool); 10] = [
@@ -26,7 +26,7 @@ pub const WIRE: [(Command, &str, bool); 10] = [
 
 /// A topic whose records with the key `k` spend its quota for most of a minute. The permitted caller
 /// finds that quota whole, after all who were refused.
-fn topic(case: &Case, label: &str, has_events: bool) -> String {
+pub fn topic(case: &Case, label: &str, has_events: bool) -> String {
     let mut options = closed().set("read_quota", "1KB/s");
     for setting in ["event_sourcing", "idempotent", "aggregate_replay"] {
         options = options.set(setting, has_events.to_string());

@@ -16,6 +16,7 @@ use super::callers::{Caller, ROOT, closed, insiders};
 use super::case::{Case, Code, Refusal};
 use super::deployment::{Protocol, RECORD_BYTES_MAX};
 use super::permissions;
+use super::rocketmq::rules::{Sent, start_write};
 use crate::security::listing;
 use crate::support::kafka::{name, produce, text};
 use crate::support::{Batch, Fields, Record, wait_for};
@@ -39,6 +40,9 @@ pub enum Path {
     PrepareHalf,
     Produce,
     TxnProduce,
+    /// With the request's code.
+    Remoting(i32, Sent),
+    SendMessage(Sent),
 }
 
 impl Path {
@@ -57,10 +61,21 @@ impl Path {
                 Self::PrepareHalf,
             ],
             Protocol::Kafka => &[Self::Produce, Self::TxnProduce],
+            Protocol::RocketMq => &[
+                Self::Remoting(10, Sent::Plain),
+                Self::Remoting(320, Sent::Batch),
+                Self::Remoting(310, Sent::Timer),
+                Self::Remoting(310, Sent::Half),
+            ],
+            Protocol::RocketMqGrpc => &[
+                Self::SendMessage(Sent::Plain),
+                Self::SendMessage(Sent::Batch),
+                Self::SendMessage(Sent::Half),
+            ],
         }
     }
 
-    /// The Wire v2 command or the Kafka API.
+    /// The Wire v2 command, the Kafka API, or RocketMQ's request.
     pub fn command(self) -> &'static str {
         match self {
             Self::PublishBatch | Self::PublishOne => "PUBLISH",
@@ -73,7 +88,18 @@ impl Path {
             Self::SaveSnapshot => "SAVE_SNAPSHOT",
             Self::PrepareHalf => "PREPARE_HALF",
             Self::Produce | Self::TxnProduce => "Produce",
+            Self::Remoting(10, _) => "10",
+            Self::Remoting(320, _) => "320",
+            Self::Remoting(..) => "310",
+            Self::SendMessage(_) => "SendMessage",
         }
+    }
+
+    fn is_half(self) -> bool {
+        matches!(
+            self,
+            Self::PrepareHalf | Self::Remoting(_, Sent::Half) | Self::SendMessage(Sent::Half)
+        )
     }
 
     fn is_transactional(self) -> bool {
@@ -81,7 +107,7 @@ impl Path {
     }
 
     fn needs(self) -> &'static str {
-        match self.is_transactional() || self == Self::PrepareHalf {
+        match self.is_transactional() || self.is_half() {
             true => "wt",
             false => "w",
         }
@@ -164,7 +190,21 @@ impl<'a> Write<'a> {
         match self.case.protocol {
             Protocol::Wire => self.send_wire(user.as_deref()),
             Protocol::Kafka => self.send_kafka(user.as_deref()),
+            Protocol::RocketMq | Protocol::RocketMqGrpc => self.send_rocketmq(user.as_deref()),
         }
+    }
+
+    fn send_rocketmq(&self, user: Option<&str>) -> Result<(), Code> {
+        let how = match self.path {
+            Path::Remoting(code, sent) => (code, sent),
+            Path::SendMessage(sent) => (0, sent),
+            other => unreachable!("{other:?} is of another protocol"),
+        };
+        let (session, record) = (&mut self.case.rocketmq(user), (&*self.key(), &*self.value));
+        if let Some(commit) = start_write(session, how, &self.topic, record)? {
+            self.case.rocketmq(user).ok(commit);
+        }
+        Ok(())
     }
 
     fn builder(&self) -> BatchBuilder {
@@ -296,6 +336,7 @@ pub fn quota(case: &Case) {
     for &path in Path::all(case.protocol) {
         // The permitted caller finds the quota whole, after all who were refused.
         let label = format!("{path:?}-{}", case.caller == Caller::Administrator);
+        let label = label.replace(['(', ')', ',', ' '], "");
         let write = || {
             let options = closed().set("write_quota", "100B/s");
             Write::new(case, path, &label, options).of_size(50_000)
@@ -349,7 +390,14 @@ pub fn idempotence(case: &Case) {
             | Path::TxnProduce => None,
             // A version or an id of their own already makes a retry safe.
             Path::AppendStream | Path::SaveSnapshot | Path::PrepareHalf => None,
+            Path::Remoting(..) | Path::SendMessage(_) => {
+                (!path.is_half()).then_some(Refusal::AnonymousProducer)
+            }
         });
+        // RocketMQ's producers have no ids.
+        if matches!(path, Path::Remoting(..) | Path::SendMessage(_)) {
+            continue;
+        }
         let named = Write {
             names_producer: true,
             ..write()

@@ -190,6 +190,11 @@ impl Grpc {
     /// The next message of a reply, or how it ended.
     #[track_caller]
     pub fn next<R: Proto + Default>(&mut self, stream: &mut Stream) -> Result<R, End> {
+        Ok(R::decode(self.next_bytes(stream)?).unwrap())
+    }
+
+    #[track_caller]
+    pub fn next_bytes(&mut self, stream: &mut Stream) -> Result<Bytes, End> {
         if stream.body.is_none() {
             let response = self.wait(&mut stream.response).map_err(|_| End::Cut)?;
             let (head, body) = response.into_parts();
@@ -204,7 +209,7 @@ impl Grpc {
                 && unread.len() >= PREFIX_BYTES + prefix.bytes
             {
                 unread.advance(PREFIX_BYTES);
-                return Ok(R::decode(unread.split_to(prefix.bytes).freeze()).unwrap());
+                return Ok(unread.split_to(prefix.bytes).freeze());
             }
             let Some(piece) = self.wait(body.data()) else {
                 assert!(unread.is_empty(), "the reply ended inside a message");

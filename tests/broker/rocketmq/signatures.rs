@@ -6,7 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use millrace_client::{TopicOptions, UserOptions, blocking};
 
 use super::client::{Command, Remoting, field, send};
-use super::signing::{Keys, secret_of};
+use super::grpc_client::{self as grpc, Code, Grpc};
+use super::signing::{Keys, secret_of, signed_time};
 use crate::security::{assert_refused, connect, token_of, with_users};
 use crate::support::{self, Broker, Cluster, Setup, assert_mentions, millrace, noise};
 
@@ -188,4 +189,74 @@ fn a_first_request_may_be_large_and_strangers_cannot_keep_it_out() {
     assert_eq!(field::<u64>(&reply, "queueOffset"), 2);
     let last = root.browse("t", 0, 2, 1).unwrap().records.remove(0);
     assert!(last.value.unwrap() == body);
+}
+
+#[test]
+fn every_grpc_call_must_be_signed_with_a_recent_time_in_any_sdks_form() {
+    let broker = with_root(Setup::new()).start();
+    let (root, shop) = (populate(&broker), Keys::of("shop"));
+    let mut client = Grpc::to(&broker);
+    // The first is large, as a producer's first call on a connection may be.
+    let request = grpc::sending(&[grpc::message("t", noise(1, 100_000))]);
+    let mut send = |metadata: &[(&'static str, String)]| {
+        client.metadata = metadata.into();
+        client.status("SendMessage", &request).code()
+    };
+    assert_eq!(send(&[]), Code::Unauthorized);
+    let [time, (name, authorization)] = shop.metadata();
+    let (start, hex) = authorization.rsplit_once('=').unwrap();
+    let of_go = format!("{start}={}", hex.to_lowercase()).replace("=shop", "=shop//Rocketmq");
+    let of_rust = humantime::format_rfc3339(std::time::SystemTime::now()).to_string();
+    for right in [
+        shop.metadata(),
+        [time, (name, of_go)],
+        shop.metadata_at(&signed_time(14)),
+        shop.metadata_at(&signed_time(-12)),
+        shop.metadata_at(&of_rust),
+    ] {
+        assert_eq!(send(&right), Code::Ok, "{right:?}");
+    }
+    for wrong in [
+        Keys::new("shop", "wrong").metadata(),
+        Keys::new("//Rocketmq", "").metadata(),
+        shop.metadata_at(&signed_time(-25)),
+        // What the signature of a remoting request for a route covers.
+        shop.metadata_at("shopt"),
+    ] {
+        assert_eq!(send(&wrong), Code::Unauthorized, "{wrong:?}");
+    }
+    assert_eq!(send(&[]), Code::Unauthorized);
+    assert_eq!(send(&shop.metadata()), Code::Ok);
+    root.remove_signing_secret("shop").unwrap();
+    assert_eq!(send(&shop.metadata()), Code::Unauthorized);
+    assert_eq!(stored(&root), 6);
+}
+
+#[test]
+fn a_new_secret_ends_the_polls_that_wait_under_the_old_one() {
+    let broker = with_root(Setup::new()).start();
+    let (root, shop) = (populate(&broker), Keys::of("shop"));
+    let (mut remoting, mut grpc) = (Remoting::to(&broker), Grpc::to(&broker));
+    grpc.metadata = shop.metadata().into();
+    let pull = (Command::request(11)
+        .with("topic", "t")
+        .with("consumerGroup", "g"))
+    .with("queueId", 0)
+    .with("queueOffset", 0)
+    .with("maxMsgNums", 1)
+    .with("sysFlag", 6)
+    .with("suspendTimeoutMillis", 60_000);
+    let pulling = remoting.start(shop.sign(pull));
+    let receiving = grpc.start("ReceiveMessage", &grpc::receiving("t", "q", 60_000));
+    // Each connection has taken its poll once it has answered what follows.
+    remoting.ok(shop.sign(Command::request(106)));
+    grpc.route("t");
+    root.set_signing_secret("shop", "another").unwrap();
+    assert_eq!(remoting.reply_to(pulling).code, NO_PERMISSION);
+    let replies: Vec<grpc::StatusResponse> = grpc.finish(receiving).unwrap();
+    let status = replies[0].status.clone().unwrap();
+    assert!(
+        matches!(status.code(), Code::Unauthorized | Code::Forbidden),
+        "{status:?}"
+    );
 }

@@ -7,12 +7,14 @@ mod allocator;
 mod batch;
 mod checkpoint;
 mod filter;
+mod grpc;
 mod index;
 mod input;
 mod kafka;
 mod login;
 mod peer;
 mod receipt;
+mod remoting;
 mod scram;
 mod segment;
 mod state;
@@ -46,7 +48,7 @@ macro_rules! targets {
 }
 
 const TARGETS: &[Target] =
-    targets!(wire kafka scram login peer filter receipt segment index checkpoint);
+    targets!(wire kafka remoting grpc scram login peer filter receipt segment index checkpoint);
 
 pub fn find(name: &str) -> &'static Target {
     let target = TARGETS.iter().find(|target| target.name == name);

@@ -4,6 +4,7 @@
 //! names in place of its own, and red's work must then be as it was. `starving` has the quotas.
 
 mod kafka;
+mod rocketmq;
 mod wire;
 
 use std::time::Duration;
@@ -164,7 +165,7 @@ pub struct Names<'a> {
 }
 
 /// Blue's own, which it needs for nothing else.
-const OWN: Names = Names {
+pub const OWN: Names = Names {
     topic: "blue.topic",
     changed_topic: "blue.absent",
     group: "blue.absent",
@@ -212,6 +213,9 @@ pub fn are_kept_apart(deployment: &Deployment) {
         match protocol {
             Protocol::Wire => wire::intrude(deployment, &red, &blue),
             Protocol::Kafka => kafka::intrude(deployment, &red),
+            Protocol::RocketMq | Protocol::RocketMqGrpc => {
+                rocketmq::intrude(deployment, *protocol, &red)
+            }
         }
     }
     assert_eq!(red.state(), before);
