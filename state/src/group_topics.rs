@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::catalog::{Catalog, CatalogEntry};
 use crate::definition::{Definition, SOURCE_SEPARATOR, Topic};
 use crate::error::{Error, QueueError};
+use crate::limits::DEAD_LETTER_TOPICS_KEY;
 use crate::offsets::check_group_name;
-use crate::queue_plan::DEAD_LETTER_TOPICS_KEY;
 use crate::settings::AuthPolicy;
 
 /// The first protocol in which a dead-letter topic can have several sources.

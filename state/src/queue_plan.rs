@@ -10,14 +10,13 @@ use crate::catalog::{Catalog, CatalogEntry};
 use crate::definition::{Definition, Placement, Topic};
 use crate::error::{Error, GroupError, QueueError};
 use crate::group_topics::{self, GroupTopic};
+pub use crate::limits::DEAD_LETTER_TOPICS_KEY;
 use crate::offsets::check_group_name;
 use crate::queues::{GroupChange, QueueGroup, QueueSettings, ROCKETMQ_GROUPS_MAX, RocketMqChange};
 use crate::topics::RESERVED_NAME;
 
 /// Pairs of group and topic, in the whole store.
 pub const QUEUE_GROUPS_MAX: usize = 10_000;
-
-pub const DEAD_LETTER_TOPICS_KEY: &str = "broker.max_dead_letter_topics_per_user";
 
 /// A change to one group on one topic, and the limits that it must keep to.
 #[derive(Clone, Copy, Debug)]

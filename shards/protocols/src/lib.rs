@@ -21,7 +21,7 @@ pub mod wire;
 pub fn adapter_counters() -> Vec<Box<dyn connection::AdapterCounters>> {
     vec![
         Box::new(kafka::Counters::default()),
-        Box::new(rocketmq::remoting::Counters::default()),
-        Box::new(rocketmq::grpc::Counters::default()),
+        rocketmq::remoting::new_counters(),
+        rocketmq::grpc::new_counters(),
     ]
 }

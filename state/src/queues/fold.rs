@@ -7,7 +7,6 @@ use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::group::QueueId;
-use super::settle::Retry;
 use super::table::{DROPPED_SPANS_MAX, Lease, Progress, Queues, Span, SpanState};
 use crate::partitions::Partitions;
 
@@ -90,6 +89,15 @@ pub struct DeadLettering {
     pub queue: QueueId,
     pub first: Offset,
     pub count: u32,
+}
+
+/// When a message that was released comes again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Retry {
+    /// In place of the group's back-off. After its last attempt it is dead all the same.
+    After { delay_ms: u32 },
+    /// It is dead, whatever attempts it has left.
+    Never,
 }
 
 impl QueueChange {

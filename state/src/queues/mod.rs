@@ -28,7 +28,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub use fold::{DeadLettering, QUEUE_VERBS_PROTOCOL, QueueChange};
+pub use fold::{DeadLettering, QUEUE_VERBS_PROTOCOL, QueueChange, Retry};
 pub use group::{QueueGroup, QueueId, QueueSettings, parse_backoff};
 pub use pick::{BatchSource, Demand, Grant, PickContext, PickEnd, Picked};
 pub use queries::{Exhausted, ReadyEstimate};
@@ -36,7 +36,7 @@ pub use registry::{GroupChange, QueueGroups, Subscription};
 pub use rocketmq::{
     GroupSettings, ROCKETMQ_GROUPS_MAX, RocketMqChange, RocketMqGroup, RocketMqSubscription,
 };
-pub use settle::{Retry, Settlement};
+pub use settle::Settlement;
 pub(crate) use table::Row;
 pub use table::{MESSAGE_BYTES, Queues};
 

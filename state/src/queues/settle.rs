@@ -7,7 +7,7 @@ use millrace_model::receipt::{LeaseId, Receipt};
 use millrace_model::{Offset, ProducerId};
 use serde::{Deserialize, Serialize};
 
-use super::fold::{Action, QUEUE_VERBS_PROTOCOL, QueueChange};
+use super::fold::{Action, QUEUE_VERBS_PROTOCOL, QueueChange, Retry};
 use super::group::{QueueGroup, QueueId};
 use super::table::{Queues, SpanState};
 use crate::error::{Error, QueueError, Staleness};
@@ -35,15 +35,6 @@ pub enum Settlement {
         retry: Retry,
         nonce: u64,
     },
-}
-
-/// When a message that was released comes again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Retry {
-    /// In place of the group's back-off. After its last attempt it is dead all the same.
-    After { delay_ms: u32 },
-    /// It is dead, whatever attempts it has left.
-    Never,
 }
 
 impl Settlement {

@@ -14,6 +14,11 @@ use super::refusal::Refusal;
 pub const CLUSTER: &str = "DefaultCluster";
 /// The one broker that consumers see, whichever node it stands for.
 pub const BROKER: &str = "millrace";
+/// A producer whose topic has no route sends by this one's.
+pub const TEMPLATE_TOPIC: &str = "TBW102";
+pub const TEMPLATE_QUEUES: u32 = 8;
+/// The cluster's name and a suffix. It has a route and ACLs, but holds nothing.
+pub const REPLY_TOPIC: &str = "DefaultCluster_REPLY_TOPIC";
 /// A stored message has one signed byte for the length.
 pub const TOPIC_BYTES_MAX: usize = 127;
 

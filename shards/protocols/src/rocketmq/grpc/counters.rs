@@ -2,19 +2,30 @@
 
 use millrace_runtime::{Counter, Metric};
 
-use super::methods::{METHOD_COUNT, method_names};
 use crate::connection::AdapterCounters;
 
-/// Where the methods that are not served are counted.
-pub(super) const UNKNOWN: usize = METHOD_COUNT;
+/// The lists follow `names`.
+pub(super) struct Counters {
+    /// The methods, and a last for those that are not served.
+    names: Vec<&'static str>,
+    pub calls: Vec<Counter>,
+    pub failures: Vec<Counter>,
+    pub cancelled: Vec<Counter>,
+    pub renewals: Counter,
+}
 
-/// The arrays follow [`method_names`].
-#[derive(Default)]
-pub struct Counters {
-    pub(super) calls: [Counter; UNKNOWN + 1],
-    pub(super) failures: [Counter; UNKNOWN + 1],
-    pub(super) cancelled: [Counter; UNKNOWN + 1],
-    pub(super) renewals: Counter,
+impl Counters {
+    pub fn new(methods: impl Iterator<Item = &'static str>) -> Self {
+        let names = Vec::from_iter(methods.chain(["unknown"]));
+        let each = || names.iter().map(|_| Counter::default()).collect();
+        Self {
+            calls: each(),
+            failures: each(),
+            cancelled: each(),
+            renewals: Counter::default(),
+            names,
+        }
+    }
 }
 
 impl AdapterCounters for Counters {
@@ -28,7 +39,7 @@ impl AdapterCounters for Counters {
             ("rocketmq_grpc_failures", "RocketMQ gRPC calls that were refused or failed", &self.failures),
             ("rocketmq_grpc_cancelled_calls", "RocketMQ gRPC calls that were cancelled, or passed their deadline", &self.cancelled),
         ] {
-            let used = method_names().chain(["unknown"]).zip(counters).filter(|(_, counter)| counter.get() > 0);
+            let used = self.names.iter().zip(counters).filter(|(_, counter)| counter.get() > 0);
             samples.extend(used.map(|(method, counter)| Metric::counter(name, help, counter.get()).label("shard", shard).label("method", method)));
         }
         samples

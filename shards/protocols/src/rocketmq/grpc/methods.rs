@@ -36,7 +36,9 @@ macro_rules! single {
     };
 }
 
-pub(super) const METHOD_COUNT: usize = 12;
+const METHOD_COUNT: usize = 12;
+/// Where the methods that are not served are counted.
+pub(super) const UNKNOWN: usize = METHOD_COUNT;
 
 #[rustfmt::skip]
 pub(super) static METHODS: [(&str, Handler); METHOD_COUNT] = [

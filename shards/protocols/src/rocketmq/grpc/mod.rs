@@ -25,6 +25,9 @@ mod status;
 mod stream;
 mod telemetry;
 
-pub use counters::Counters;
 pub use methods::method_names;
 pub use service::GrpcService;
+
+pub(crate) fn new_counters() -> Box<dyn crate::connection::AdapterCounters> {
+    Box::new(counters::Counters::new(method_names()))
+}

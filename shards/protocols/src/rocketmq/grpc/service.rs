@@ -14,8 +14,7 @@ use millrace_wire::rocketmq::grpc::{RpcStatus, parse_timeout};
 
 use super::call::{Answer, Call};
 use super::client::{Client, ClientId};
-use super::counters::UNKNOWN;
-use super::methods::{self, Handler, METHODS, Single};
+use super::methods::{self, Handler, METHODS, Single, UNKNOWN};
 use super::status::Failure;
 use super::stream::{self, GRPC};
 use super::telemetry;

@@ -8,8 +8,9 @@ use millrace_wire::rocketmq::{self, Command, code};
 
 use super::call::{Call, ReplyTo, frame};
 use super::counters::Counters;
-use super::requests::{self, REQUESTS, SEND, SEND_BATCH, SEND_SHORT};
+use super::requests::{self, REQUESTS};
 use super::retries::would_miss_refusal;
+use super::send_header::{SEND, SEND_BATCH, SEND_SHORT};
 use super::state::State;
 use super::{replies, sends};
 use crate::connection::{

@@ -16,9 +16,7 @@ use serde_json::json;
 
 use super::call::Call;
 use super::progress::{self, OffsetTable, QUEUE_BYTES};
-use super::replies::REPLY_TOPIC;
-use super::routes::TEMPLATE_TOPIC;
-use crate::rocketmq::names::stored_name;
+use crate::rocketmq::names::{REPLY_TOPIC, TEMPLATE_TOPIC, stored_name};
 use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::{queues, retry};
 

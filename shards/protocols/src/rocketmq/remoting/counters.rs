@@ -2,20 +2,24 @@
 
 use millrace_runtime::{Counter, Metric};
 
-use super::requests::REQUESTS;
 use crate::connection::AdapterCounters;
 
-/// The arrays follow [`REQUESTS`], and end with one for the unknown ones.
-pub struct Counters {
-    pub(super) requests: [Counter; REQUESTS.len() + 1],
-    pub(super) refusals: [Counter; REQUESTS.len() + 1],
+/// The lists follow `names`.
+pub(super) struct Counters {
+    /// The requests, and a last for the unknown ones.
+    names: Vec<&'static str>,
+    pub requests: Vec<Counter>,
+    pub refusals: Vec<Counter>,
 }
 
-impl Default for Counters {
-    fn default() -> Self {
+impl Counters {
+    pub fn new(requests: impl Iterator<Item = &'static str>) -> Self {
+        let names = Vec::from_iter(requests.chain(["unknown"]));
+        let each = || names.iter().map(|_| Counter::default()).collect();
         Self {
-            requests: std::array::from_fn(|_| Counter::default()),
-            refusals: std::array::from_fn(|_| Counter::default()),
+            requests: each(),
+            refusals: each(),
+            names,
         }
     }
 }
@@ -29,8 +33,7 @@ impl AdapterCounters for Counters {
             ("rocketmq_requests", "RocketMQ remoting requests", &self.requests),
             ("rocketmq_refusals", "RocketMQ remoting requests that were refused or failed", &self.refusals),
         ] {
-            let names = REQUESTS.iter().map(|(_, name)| *name).chain(["unknown"]);
-            let used = names.zip(counters).filter(|(_, counter)| counter.get() > 0);
+            let used = self.names.iter().zip(counters).filter(|(_, counter)| counter.get() > 0);
             samples.extend(used.map(|(request, counter)| Metric::counter(name, help, counter.get()).label("shard", shard).label("request", request)));
         }
         samples

@@ -23,9 +23,15 @@ mod requests;
 mod retries;
 mod retry_limit;
 mod routes;
+mod send_header;
 mod sends;
 mod state;
 
 pub use adapter::Remoting;
-pub use counters::Counters;
 pub use requests::REQUESTS;
+
+pub(crate) fn new_counters() -> Box<dyn crate::connection::AdapterCounters> {
+    Box::new(counters::Counters::new(
+        REQUESTS.iter().map(|(_, name)| *name),
+    ))
+}

@@ -10,14 +10,12 @@ use millrace_wire::rocketmq::{Command, FRAME_BYTES_MAX, Properties, code};
 
 use super::call::Call;
 use super::members::connected;
-use super::routes::TEMPLATE_TOPIC;
-use super::sends::{Field, SYS_FLAG, SendHeader};
+use super::send_header::{Field, SYS_FLAG, SendHeader};
 use crate::connection::Session;
+use crate::rocketmq::names::{REPLY_TOPIC, TEMPLATE_TOPIC};
 use crate::rocketmq::position::store_host;
 use crate::rocketmq::refusal::Refusal;
 
-/// The cluster's name and a suffix. It has a route and ACLs, but holds nothing.
-pub(super) const REPLY_TOPIC: &str = "DefaultCluster_REPLY_TOPIC";
 const REPLY: i32 = 324;
 const REPLY_SHORT: i32 = 325;
 const PUSH_REPLY: i32 = 326;

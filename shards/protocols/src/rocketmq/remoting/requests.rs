@@ -3,12 +3,8 @@
 use millrace_runtime::Task;
 
 use super::call::Call;
+use super::send_header::{SEND, SEND_BATCH, SEND_SHORT};
 use crate::connection::Reply;
-
-pub(super) const SEND: i32 = 10;
-/// Its fields have letters for names.
-pub(super) const SEND_SHORT: i32 = 310;
-pub(super) const SEND_BATCH: i32 = 320;
 
 macro_rules! requests {
     ($($code:literal $name:literal => $module:ident::$handler:ident,)*) => {

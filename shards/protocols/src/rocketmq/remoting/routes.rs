@@ -14,15 +14,12 @@ use millrace_wire::rocketmq::{Command, code};
 use serde_json::{Map, Value, json};
 
 use super::call::Call;
-use super::replies::REPLY_TOPIC;
 use crate::connection::Session;
-use crate::rocketmq::names::{BROKER, CLUSTER, client_name, sending_broker};
+use crate::rocketmq::names::{
+    BROKER, CLUSTER, REPLY_TOPIC, TEMPLATE_QUEUES, TEMPLATE_TOPIC, client_name, sending_broker,
+};
 use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::retry;
-
-/// A producer whose topic has no route sends by this one's.
-pub(super) const TEMPLATE_TOPIC: &str = "TBW102";
-pub(super) const TEMPLATE_QUEUES: u32 = 8;
 
 const READ: u8 = 4;
 const WRITE: u8 = 2;
