@@ -47,9 +47,6 @@ class Nodes(Cluster):
             "broker.memory": f"{MEMORY_MIB}MiB",
             "broker.rocketmq_listen": self.address(node, REMOTING),
             "broker.rocketmq_grpc_listen": self.address(node, GRPC),
-            # With TLS on any listener, every connection is given the memory of one that uses it.
-            "broker.rocketmq_tls": False,
-            "broker.rocketmq_grpc_tls": False,
             "observability.metrics_listen": self.address(node, METRICS),
         }
         is_single = len(self.nodes) == 1

@@ -63,7 +63,9 @@ fn connections_and_their_unfinished_frames_are_held_to_the_memory() {
         },
     )
     .unwrap();
-    let broker = Setup::new().shards(1).set("broker.memory", "64MiB").start();
+    // Listeners on which TLS is optional must not make plain connections cost more.
+    let setup = Setup::new().with_rocketmq().shards(1);
+    let broker = setup.set("broker.memory", "64MiB").start();
     let mut client = broker.client();
     client.create("t", 1);
     let refusals = || broker.metric("millrace_limit_reached_total{limit=\"broker.memory\"}");

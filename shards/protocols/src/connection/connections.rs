@@ -15,6 +15,7 @@ use millrace_runtime::{Class, Metric, pace};
 use millrace_state::reserve::Room;
 use slab::Slab;
 
+use super::buffers::Held;
 use super::counters::{AdapterCounters, Counters};
 use super::input::{FIRST_REQUEST_BYTES, SMALL_BYTES, SpareBuffers};
 use super::place::PlaceKey;
@@ -44,7 +45,7 @@ const REVIEW_BYTES: usize = 1 << 20;
 pub struct Connections {
     pub(super) resources: Rc<Resources>,
     pub(super) mailbox: Mailbox<Self>,
-    /// Whether any listener has TLS. Every connection is then reckoned to take its memory.
+    /// Whether any listener demands TLS. Every connection is then reckoned to take its memory.
     pub(super) has_tls: Cell<bool>,
     /// Only shard 0's is used.
     pub(super) shares: FairShare<PlaceKey>,
@@ -181,6 +182,11 @@ impl Connections {
             true => TLS_BYTES,
             false => PLAIN_BYTES,
         }
+    }
+
+    /// Counts the TLS of a client that chose it among its buffers, unless all are reckoned to have it.
+    pub(super) fn hold_for_tls(&self, session: &Session, has_tls: bool) -> Option<Held> {
+        has_tls.then(|| session.hold(TLS_BYTES - self.bytes_each()))
     }
 
     /// This shard's part of what the node's connections take while idle, wherever they are.

@@ -67,6 +67,7 @@ impl<S: Service> Protocol for Streams<S> {
         let host = registration.connections.api().host().clone();
         host.spawn(Box::pin(async move {
             let (connections, session) = (&registration.connections, &registration.session);
+            let _held = connections.hold_for_tls(session, tls.is_some());
             http2::serve::<S>(connections, session, &Socket::new(stream, tls)).await;
             connections.count_address(session.peer.ip(), -1).await;
         }));
@@ -105,7 +106,7 @@ async fn accept_with<P: Protocol>(
     protocol: impl Fn() -> P,
 ) {
     let socket = net::Listener::from(socket);
-    connections.has_tls.update(|has| has || tls.is_some());
+    connections.has_tls.update(|has| has || listener.has_tls);
     loop {
         match socket.accept().await {
             Ok((stream, peer)) => {
@@ -237,6 +238,7 @@ fn spawn_connection<A: Adapter>(
     let host = registration.connections.api().host().clone();
     host.spawn(Box::pin(async move {
         let (connections, session) = (&registration.connections, &registration.session);
+        let _held = connections.hold_for_tls(session, socket.has_tls());
         let moving = serve(
             connections,
             session,
