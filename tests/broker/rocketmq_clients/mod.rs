@@ -33,7 +33,7 @@ macro_rules! scenarios {
 }
 
 /// The clients that always run with [`Access::Team`]. `MILLRACE_TEAM=1` adds the others.
-const ON_A_CLUSTER: [&str; 1] = ["rocketmq-go"];
+const AS_A_TEAM: [&str; 2] = ["rocketmq-go", "rocketmq-java5"];
 
 const EVERY_CLIENT: &[Scenario] = scenarios![
     faults::crash,
@@ -157,7 +157,7 @@ fn run(name: &'static str, protocol: Protocol, scenarios: &[&[Scenario]]) {
     let Some(rig) = &Rig::new(name, protocol) else {
         return;
     };
-    let is_team = ON_A_CLUSTER.contains(&name) || std::env::var_os("MILLRACE_TEAM").is_some();
+    let is_team = AS_A_TEAM.contains(&name) || std::env::var_os("MILLRACE_TEAM").is_some();
     let access = if is_team { Access::Team } else { Access::Open };
     let (driver, server) = (&rig.driver(), &Server::start(rig, access));
     let mut scenarios = scenarios.concat();

@@ -23,8 +23,8 @@ pub enum Access {
     Open,
     /// Requests must be signed. Millrace also demands TLS, which RocketMQ merely offers.
     Signed,
-    /// Three nodes of Millrace, whose clients sign as a user with no more grants than the manual
-    /// gives, on names that begin with `shop-`.
+    /// Millrace's clients sign as a user with no more grants than the manual gives, on names that
+    /// begin with `shop-`. With `MILLRACE_TEAM=1` it has three nodes.
     Team,
 }
 
@@ -95,7 +95,10 @@ impl Server {
     }
 
     fn cluster() -> Self {
-        let cluster = Cluster::start_with(3, |_, it| with_administrator(it.with_rocketmq()));
+        // A node that gets too little of a busy machine refuses requests, which most scenarios
+        // do not expect.
+        let nodes = std::env::var_os("MILLRACE_TEAM").map_or(1, |_| 3);
+        let cluster = Cluster::start_with(nodes, |_, it| with_administrator(it.with_rocketmq()));
         cluster.wait_balanced();
         let node = cluster.any();
         for command in [
