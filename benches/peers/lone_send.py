@@ -71,7 +71,8 @@ class Sender:
                     return part
                 break
             except BlockingIOError:
-                pass
+                # A kernel thread on this core may have to finish the broker's write.
+                os.sched_yield()
         raise UnmeasuredError(f"no answer over {self.protocol.listener}")
 
     def p50_us(self, seconds: float) -> float:
