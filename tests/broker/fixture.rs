@@ -29,7 +29,7 @@ use crate::support::{
     project_file, run,
 };
 
-const HALVES: [&str; 2] = ["checkpointed", "logged"];
+pub const HALVES: [&str; 2] = ["checkpointed", "logged"];
 
 fn fixtures() -> PathBuf {
     project_file("tests/fixtures")
@@ -459,7 +459,7 @@ fn every_store_with_teams_has_their_users_acls_and_quotas() {
     }
 }
 
-fn pack(setup: &Setup, kind: &str, members: &[&str]) {
+pub fn pack(setup: &Setup, kind: &str, members: &[&str]) {
     let archive = fixtures().join(format!("{kind}-{}.tar.gz", env!("CARGO_PKG_VERSION")));
     assert!(!archive.exists(), "this version has its fixture");
     tar(
@@ -507,7 +507,8 @@ fn the_fixtures_hold_every_kind_of_entry() {
         .chain(unpack("compacted"))
         .chain(unpack("owned"))
         .chain(unpack("batched"))
-        .chain(unpack("teams"));
+        .chain(unpack("teams"))
+        .chain(unpack("rocketmq"));
     let dump = String::from_iter(logs.map(|it| it.offline(&["log", "dump"]).success()));
     let words = BTreeSet::from_iter(dump.split(|it: char| !it.is_alphanumeric()));
     let kinds = [

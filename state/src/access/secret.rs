@@ -1,11 +1,12 @@
 //! What is kept of a user's tokens: a salted hash for each SCRAM mechanism, or none. A user
 //! may also have a signing secret, which is kept as it is.
 //!
-//! It has two stored forms, which begin alike:
+//! It has three stored forms, which begin alike:
 //!
 //! ```text
 //! salt, iterations, keys for SHA-256, keys for SHA-512         both share a salt of 16 bytes
-//! zeros, 0, two optional credentials, optional signing secret  any other; since protocol 3
+//! zeros, 0, two optional credentials                           any other; since protocol 3
+//! ones, 0, two optional credentials, signing secret            since protocol 3
 //! ```
 
 use std::fmt;
@@ -19,6 +20,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub const CREDENTIALS_PROTOCOL: u16 = 3;
 
 type SharedSalt = [u8; 16];
+
+/// In the salt's place, in the form that has a signing secret.
+const HAS_SIGNING: SharedSalt = [1; 16];
 
 /// The hash function of a SCRAM mechanism.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,22 +143,25 @@ impl Serialize for Secret {
             sha512,
             signing,
         } = self;
-        match self.first_form() {
-            Some(shared) => shared.serialize(serializer),
-            None => (SharedSalt::default(), 0u32, sha256, sha512, signing).serialize(serializer),
+        match (self.first_form(), signing) {
+            (Some(shared), _) => shared.serialize(serializer),
+            (None, None) => (SharedSalt::default(), 0u32, sha256, sha512).serialize(serializer),
+            (None, Some(signing)) => {
+                (HAS_SIGNING, 0u32, sha256, sha512, signing).serialize(serializer)
+            }
         }
     }
 }
 
 impl<'de> Deserialize<'de> for Secret {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_tuple(5, EitherForm)
+        deserializer.deserialize_tuple(5, AnyForm)
     }
 }
 
-struct EitherForm;
+struct AnyForm;
 
-impl<'de> Visitor<'de> for EitherForm {
+impl<'de> Visitor<'de> for AnyForm {
     type Value = Secret;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -176,8 +183,8 @@ impl<'de> Visitor<'de> for EitherForm {
         Ok(Secret {
             sha256: credential()?,
             sha512: credential()?,
-            signing: match iterations {
-                0 => next(&mut fields)?,
+            signing: match (salt, iterations) {
+                (HAS_SIGNING, 0) => Some(next(&mut fields)?),
                 _ => None,
             },
         })
@@ -206,22 +213,22 @@ mod tests {
     }
 
     #[test]
-    fn the_second_form_keeps_its_bytes() {
-        let bytes = [
-            &[0; 17][..],
-            &[0],
-            &[1, 1, 7, 0x80, 0x20, 1, 3, 1, 4],
-            &[1, 1, b's'],
-        ]
-        .concat();
-        let secret: Secret = postcard::from_bytes(&bytes).unwrap();
-        let found = secret
-            .iter()
-            .map(|(hash, it)| (hash, it.salt[0], it.iterations));
-        assert_eq!(Vec::from_iter(found), [(Hash::Sha512, 7, 4096)]);
-        assert_eq!(secret.signing, Some(SigningSecret::new(b"s")));
-        assert_eq!(secret.protocol(), CREDENTIALS_PROTOCOL);
-        assert_eq!(postcard::to_stdvec(&secret).unwrap(), bytes);
+    fn the_later_forms_keep_their_bytes() {
+        for (mark, signing) in [(0, &[][..]), (1, &[1, b's'])] {
+            let credentials = [0, 1, 1, 7, 0x80, 0x20, 1, 3, 1, 4];
+            let bytes = [&[mark; 16][..], &[0], &credentials, signing].concat();
+            let secret: Secret = postcard::from_bytes(&bytes).unwrap();
+            let found = secret
+                .iter()
+                .map(|(hash, it)| (hash, it.salt[0], it.iterations));
+            assert_eq!(Vec::from_iter(found), [(Hash::Sha512, 7, 4096)]);
+            assert_eq!(
+                secret.signing,
+                (mark == 1).then(|| SigningSecret::new(b"s"))
+            );
+            assert_eq!(secret.protocol(), CREDENTIALS_PROTOCOL);
+            assert_eq!(postcard::to_stdvec(&secret).unwrap(), bytes);
+        }
     }
 
     #[test]

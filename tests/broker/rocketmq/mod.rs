@@ -4,6 +4,7 @@ mod admin;
 mod bounds;
 pub mod client;
 mod client_rights;
+mod fixture;
 mod grpc_calls;
 pub mod grpc_client;
 mod grpc_transport;

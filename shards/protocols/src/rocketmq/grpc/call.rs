@@ -7,7 +7,8 @@ use millrace_broker::api::{Caller, Mode, TopicHandle};
 use millrace_runtime::Permit;
 use millrace_wire::rocketmq::grpc::{Code, Resource, Status, StatusResponse, write_framed};
 
-use super::client::{Client, ClientId};
+use super::client::Client;
+use super::client_id::ClientId;
 use super::renewals::Leases;
 use super::status::{Failure, of_refusal};
 use crate::rocketmq::names::stored_name;

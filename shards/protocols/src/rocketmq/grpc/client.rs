@@ -6,12 +6,11 @@ use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::rc::Rc;
 
-use http::HeaderMap;
 use millrace_broker::api::ProducerGroup;
-use millrace_model::topic::fnv1a_64;
 use millrace_runtime::Broadcast;
 use millrace_wire::rocketmq::grpc::FilterExpression;
 
+use super::client_id::ClientId;
 use super::counters::Counters;
 use super::renewals::Renewals;
 use crate::connection::http2::Link;
@@ -20,19 +19,6 @@ use crate::connection::{Held, Session};
 /// A topic that gets a half message takes the place of the oldest.
 const CHECKED_TOPICS_MAX: usize = 128;
 const SUBSCRIPTIONS_MAX: usize = 1024;
-
-/// Tells apart the producers and consumers of one connection.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct ClientId(u64);
-
-impl ClientId {
-    pub const HEADER: &str = "x-mq-client-id";
-
-    pub fn of(headers: &HeaderMap) -> Self {
-        let id = headers.get(Self::HEADER);
-        Self(fnv1a_64(id.map_or(&[], |id| id.as_bytes())))
-    }
-}
 
 /// An open Telemetry stream.
 pub(super) struct Telemetry<'a> {

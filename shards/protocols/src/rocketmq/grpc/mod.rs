@@ -12,6 +12,7 @@
 
 mod call;
 mod client;
+mod client_id;
 mod counters;
 mod messages;
 mod methods;

@@ -13,7 +13,7 @@ use millrace_wire::rocketmq::grpc::{
 };
 
 use super::call::{Answer, Call, name};
-use super::client::ClientId;
+use super::client_id::ClientId;
 use super::messages::{describe, valid_time};
 use super::renewals::{Leases, RENEWED_MAX};
 use super::status::Failure;

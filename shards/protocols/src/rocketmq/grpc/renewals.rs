@@ -13,7 +13,7 @@ use millrace_model::queue::QUEUE_BATCH_MAX;
 use millrace_model::receipt::Receipt;
 use millrace_runtime::{Signal, pace};
 
-use super::client::ClientId;
+use super::client_id::ClientId;
 use super::counters::Counters;
 use super::status::is_refused_receipt;
 use crate::connection::Held;

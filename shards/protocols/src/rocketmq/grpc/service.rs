@@ -13,7 +13,8 @@ use millrace_runtime::Task;
 use millrace_wire::rocketmq::grpc::{RpcStatus, parse_timeout};
 
 use super::call::{Answer, Call};
-use super::client::{Client, ClientId};
+use super::client::Client;
+use super::client_id::ClientId;
 use super::methods::{self, Handler, METHODS, Single, UNKNOWN};
 use super::status::Failure;
 use super::stream::{self, GRPC};

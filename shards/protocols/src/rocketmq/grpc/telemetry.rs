@@ -21,7 +21,8 @@ use millrace_wire::rocketmq::grpc::{
 use millrace_wire::rocketmq::{FRAME_BYTES_MAX, code};
 
 use super::call::{Answer, Call, name};
-use super::client::{Client, ClientId, Telemetry};
+use super::client::{Client, Telemetry};
+use super::client_id::ClientId;
 use super::messages::{describe, valid_time};
 use super::receives::LONG_POLL;
 use super::status::Failure;
