@@ -115,11 +115,12 @@ impl Directory {
         let open = || {
             let is_new = !path.exists();
             fs::create_dir_all(path)?;
+            let handle = File::open(path)?;
             if is_new && matches!(root, Root::Metadata) {
                 // The catalog holds signing secrets as they are. A file system that has no modes may refuse.
-                _ = fs::set_permissions(path, fs::Permissions::from_mode(0o700));
+                _ = handle.set_permissions(fs::Permissions::from_mode(0o700));
             }
-            Ok((path.canonicalize()?, File::open(path)?))
+            Ok((path.canonicalize()?, handle))
         };
         match open().map(|(path, handle)| (handle.try_lock(), path, handle)) {
             Ok((Ok(()), path, handle)) => Ok(Self { root, path, handle }),
