@@ -84,6 +84,7 @@ mod tests {
     fn every_partition_is_found_by_its_short_id_while_ids_wrap_around() {
         let (mut catalog, mut cluster) = (Catalog::default(), Cluster::default());
         cluster.register(&info(1, 1));
+        cluster.grow(1);
         catalog.apply(CatalogEntry::Cluster(cluster)).unwrap();
         let mut rng = fastrand::Rng::with_seed(3);
         for step in 0..600 {
