@@ -45,6 +45,21 @@ pub struct FetchOptions {
     pub group: Option<Arc<str>>,
 }
 
+impl FetchOptions {
+    /// For the committed records that are there now, unfiltered and for no group.
+    pub fn committed(bytes_max: usize) -> Self {
+        Self {
+            bytes_max,
+            bytes_min: 0,
+            deadline: None,
+            past_end_fails: false,
+            isolation: Isolation::Committed,
+            filter: Filter::default(),
+            group: None,
+        }
+    }
+}
+
 /// Reads some partitions, and gives a result for each in their order. It waits for their read
 /// quotas, and fails as a whole once the caller may no longer read one of them.
 pub struct Fetch {

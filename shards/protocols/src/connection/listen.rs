@@ -167,11 +167,14 @@ fn admit<P: Protocol>(
         session.counters().connections_accepted.add(1);
         let mut tls = None;
         if let Some(worker) = &handshakes {
-            let Some(accepted) = Box::pin(accept_tls(session, worker, &mut stream)).await else {
-                connections.count_address(peer.ip(), -1).await;
-                return;
-            };
-            tls = accepted;
+            match Box::pin(accept_tls(session, worker, &mut stream)).await {
+                Handshake::Done(accepted) => tls = Some(accepted),
+                Handshake::Skipped => {}
+                Handshake::Failed => {
+                    connections.count_address(peer.ip(), -1).await;
+                    return;
+                }
+            }
         }
         protocol.spawn(registration, stream, tls);
     }));
@@ -184,13 +187,19 @@ fn refuse(connections: &Connections, peer: SocketAddr, limit: &str) {
     }
 }
 
-/// `None` if the handshake fails or times out, or the broker stops first. `Some(None)` is a client
-/// that does without TLS, where it may.
+enum Handshake {
+    Done(Box<RefCell<Tls>>),
+    /// The client does without TLS, where it may.
+    Skipped,
+    /// Or it timed out, or the broker stopped first.
+    Failed,
+}
+
 async fn accept_tls(
     session: &Session,
     worker: &Worker<Certificates>,
     stream: &mut Stream,
-) -> Option<Option<Box<RefCell<Tls>>>> {
+) -> Handshake {
     let (counters, timeouts) = (session.counters(), &session.timeouts);
     timeouts.handshake_since.set(session.now());
     let interrupted = async {
@@ -205,15 +214,18 @@ async fn accept_tls(
         }
         Some(security::accept(worker, alpn, stream).await.map(Some))
     };
-    match or(interrupted, handshake).await? {
-        Ok(None) => return Some(None),
+    let Some(result) = or(interrupted, handshake).await else {
+        return Handshake::Failed;
+    };
+    match result {
+        Ok(None) => return Handshake::Skipped,
         Ok(Some(tls)) => {
             session.transport.set(Transport::Tls);
             counters.tls_handshakes.add(1);
             if let Some(certificate) = tls.peer_certificate() {
                 session.log_in_by_certificate(certificate);
             }
-            return Some(Some(Box::new(RefCell::new(tls))));
+            return Handshake::Done(Box::new(RefCell::new(tls)));
         }
         // Health checks connect and leave.
         Err(error) if error.kind() == ErrorKind::UnexpectedEof => {}
@@ -225,7 +237,7 @@ async fn accept_tls(
             }
         }
     }
-    None
+    Handshake::Failed
 }
 
 /// Serves a connection on this shard, and then closes it or hands it to another.

@@ -1,14 +1,13 @@
 //! Reading one record by its offset.
 
 use millrace_broker::api::{
-    Caller, Conversion, Converted, Fetch, FetchConverted, FetchFrom, FetchOptions, Isolation, Page,
-    Read, TopicHandle, steps,
+    Caller, Conversion, Converted, Fetch, FetchConverted, FetchFrom, FetchOptions, Page, Read,
+    TopicHandle, steps,
 };
 use millrace_model::Offset;
 use millrace_model::batch::Record;
 use millrace_runtime::Permit;
 use millrace_state::Error;
-use millrace_state::filter::Filter;
 
 /// What `make` gives for the committed record at `offset`, if there is one, and memory for as much
 /// as that record has.
@@ -17,15 +16,7 @@ pub async fn read_one<T>(
     (topic, partition, offset): (&TopicHandle<Read>, i64, Offset),
     make: impl AsyncFn(&Record<'_>) -> T,
 ) -> Result<Option<(T, Permit)>, Error> {
-    let options = FetchOptions {
-        bytes_max: 1,
-        bytes_min: 0,
-        deadline: None,
-        past_end_fails: false,
-        isolation: Isolation::Committed,
-        filter: Filter::default(),
-        group: None,
-    };
+    let options = FetchOptions::committed(1);
     let from = FetchFrom {
         partition,
         offset,

@@ -15,7 +15,6 @@ use millrace_model::Offset;
 use millrace_model::batch::{Batch, Record};
 use millrace_model::find::{FindCursor, FindPosition};
 use millrace_state::Error;
-use millrace_state::filter::Filter;
 use millrace_wire::rocketmq::property;
 
 use super::message::Message;
@@ -254,15 +253,7 @@ impl Search<'_> {
     /// Moves the start of `unread` on, and counts the matches. The read quotas are charged later, for
     /// the messages that are sent.
     async fn read_page(&mut self, queue: u32, unread: &mut Range<u64>) -> Result<usize, Error> {
-        let options = FetchOptions {
-            bytes_max: PAGE_BYTES,
-            bytes_min: 0,
-            deadline: None,
-            past_end_fails: false,
-            isolation: Isolation::Committed,
-            filter: Filter::default(),
-            group: None,
-        };
+        let options = FetchOptions::committed(PAGE_BYTES);
         let from = FetchFrom {
             partition: queue.into(),
             offset: Offset(unread.start),

@@ -5,23 +5,24 @@
 //! for different topics, and are all definitions or all deletions. A deleted topic disappears with
 //! the intent; a new definition appears only with the confirmation.
 
-use std::collections::BTreeSet;
+mod checkpoint;
+mod policy;
+
 use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
-use millrace_model::acl::Acl;
-use millrace_model::{LaneId, NodeId, PartitionId, QueueGroupId, TopicId};
+use millrace_model::{LaneId, NodeId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::access::{AclChange, Acls, UserEntry, Users};
 use crate::cluster::{COORDINATOR_SLOTS, Cluster, LISTENERS_PROTOCOL, Listener};
 use crate::codec::{self, DecodeError};
-use crate::error::{Error, Operation};
+use crate::error::Error;
 use crate::partitions::PartitionChange;
 use crate::queues::{QUEUE_VERBS_PROTOCOL, QueueGroup, QueueGroups, RocketMqGroup};
 use crate::quotas::{self, ClientQuotas, QuotaEntry};
-use crate::settings::{ANY_USER, AuthPolicy, kafka, list_name};
+use crate::settings::{AuthPolicy, kafka};
 use crate::shared_settings::SharedSettings;
 use crate::short_ids::{ShortId, ShortIds};
 
@@ -30,9 +31,6 @@ pub use crate::definition::{Definition, Placement, Topic};
 /// Counters jump by this much after a forced recovery, because lanes may know ids and partition
 /// changes that the surviving catalog never saw.
 const RECOVERY_ID_GAP: u64 = 1 << 20;
-/// The most sources of a dead-letter topic, and of those in turn, that are followed. Its own come
-/// first, and always fit.
-const SOURCE_CHAIN_MAX: usize = 256;
 const RECENT_CHANGES_MAX: usize = 4096;
 /// The first protocol in which the catalog records who caused a dead-letter topic to be made.
 pub const TOPIC_OWNER_PROTOCOL: u16 = 3;
@@ -158,24 +156,6 @@ impl Counters {
         let is_sound = ids.max(self.partition_change_sequence).max(self.version) < u64::MAX / 2;
         is_sound.then_some(()).ok_or(DecodeError::Contradiction)
     }
-}
-
-#[derive(Serialize, Deserialize)]
-enum Row {
-    Counters(Counters),
-    Intent(Arc<Intent>),
-    Topic(Arc<Topic>),
-    Cluster(Arc<Cluster>),
-    QueueGroupIdMax(QueueGroupId),
-    QueueGroup(Arc<QueueGroup>),
-    User(UserEntry),
-    LastBackup(i64),
-    DeadLetterOwner(TopicId, Arc<str>),
-    Listeners(NodeId, Arc<[Listener]>),
-    Quota(QuotaEntry),
-    Acl(Acl),
-    Subscribed(QueueGroupId, i64),
-    RocketMqGroup(String, RocketMqGroup),
 }
 
 /// The topics of the latest changes, by their sequences. It is not stored, so copies may differ.
@@ -562,135 +542,6 @@ impl Catalog {
         for source in topic.sources() {
             self.by_source.remove(&(source.into(), topic.id));
         }
-    }
-
-    /// This state as checkpoint chunks, encoded as they are taken.
-    pub fn into_chunks(self) -> impl Iterator<Item = Vec<u8>> {
-        let topics = self.by_id.into_iter();
-        let groups = self.queue_groups.by_id.into_iter();
-        let subscribed = self.queue_groups.subscribed_ms.into_iter();
-        let rocketmq = self.queue_groups.rocketmq.into_iter();
-        let owners = self.dead_letter_owners.into_iter();
-        let listeners = self.listeners.into_iter();
-        codec::chunks(
-            [Row::Counters(self.counters), Row::Cluster(self.cluster)]
-                .into_iter()
-                .chain(
-                    self.intents
-                        .into_iter()
-                        .map(|(_, intent)| Row::Intent(intent)),
-                )
-                .chain(listeners.map(|(node, own)| Row::Listeners(node, own)))
-                .chain([Row::QueueGroupIdMax(self.queue_groups.id_max)])
-                .chain(self.users.into_entries().map(Row::User))
-                .chain(self.acls.into_all().map(Row::Acl))
-                .chain(self.last_backup_ms.map(Row::LastBackup))
-                .chain(self.quotas.into_entries().map(Row::Quota))
-                .chain(groups.map(|(_, group)| Row::QueueGroup(group)))
-                .chain(subscribed.map(|(id, since_ms)| Row::Subscribed(id, since_ms)))
-                .chain(rocketmq.map(|(name, group)| Row::RocketMqGroup(name, group)))
-                .chain(owners.map(|(topic, user)| Row::DeadLetterOwner(topic, user)))
-                .chain(topics.map(|(_, topic)| Row::Topic(topic))),
-        )
-    }
-
-    /// Loads one chunk of a checkpoint.
-    pub fn restore(&mut self, chunk: &[u8]) -> Result<(), DecodeError> {
-        for row in codec::rows(chunk)? {
-            match row {
-                Row::Counters(counters) => self.counters = counters,
-                Row::Cluster(cluster) => self.cluster = cluster,
-                Row::Listeners(node, own) => drop(self.listeners.insert(node, own)),
-                Row::QueueGroupIdMax(id) => self.queue_groups.id_max = id,
-                Row::QueueGroup(group) => self.queue_groups.put(group),
-                Row::Subscribed(id, since_ms) => {
-                    self.queue_groups.subscribed_ms.insert(id, since_ms);
-                }
-                Row::RocketMqGroup(name, group) => {
-                    self.queue_groups.put_rocketmq(name, group, false)
-                }
-                Row::User(entry) => self.users.apply(entry),
-                Row::Quota(entry) => self.quotas.apply(entry),
-                Row::Acl(acl) => self.acls.add(acl),
-                Row::LastBackup(taken_ms) => self.last_backup_ms = Some(taken_ms),
-                Row::DeadLetterOwner(topic, user) => {
-                    drop(self.dead_letter_owners.insert(topic, user))
-                }
-                Row::Intent(intent) => drop(self.intents.insert(intent.change.sequence, intent)),
-                Row::Topic(topic) => self.insert(topic),
-            }
-        }
-        Ok(())
-    }
-
-    /// Checks the policy of `topic` for a caller. `None` is anonymous, and is on no list.
-    ///
-    /// A dead-letter topic holds its source's records, and a redrive feeds them back. So a caller
-    /// must pass the source's policy too.
-    pub fn authorize(
-        &self,
-        topic: &Topic,
-        operation: Operation,
-        principal: Option<&str>,
-    ) -> Result<(), Error> {
-        match (self.source_chain(topic)).all(|it| it.settings.allows(operation, principal)) {
-            true => Ok(()),
-            false => Err(Error::Denied {
-                topic: topic.name.clone(),
-                operation,
-            }),
-        }
-    }
-
-    /// `topic`, then its sources if it is a dead-letter topic, and so on.
-    pub(crate) fn source_chain<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = &'a Topic> {
-        let sources = topic.dead_letters_of.as_ref();
-        let sources = sources.map_or_else(Vec::new, |_| self.sources_of(topic));
-        std::iter::once(topic).chain(sources)
-    }
-
-    fn sources_of<'a>(&'a self, topic: &'a Topic) -> Vec<&'a Topic> {
-        let (mut found, mut next, mut followed) = (Vec::new(), Some(topic), 0);
-        // Reused names can form a cycle.
-        let mut seen = BTreeSet::from([&*topic.name]);
-        while let Some(copies) = next.filter(|_| seen.len() < SOURCE_CHAIN_MAX) {
-            let new = copies.sources().filter(|name| seen.insert(name));
-            found.extend(new.filter_map(|name| self.by_name.get(name).map(Arc::as_ref)));
-            next = found.get(followed).copied();
-            followed += 1;
-        }
-        found
-    }
-
-    /// The dead-letter topics of `source`, with access lists that allow exactly the users who are
-    /// allowed now. They outlive `source`, and must not become open when it is deleted.
-    fn restrict_dead_letter_topics(&self, source: &Topic) -> Vec<Definition> {
-        let is_open = |topic: &Topic| topic.settings.auth_policy == AuthPolicy::Open;
-        if self.source_chain(source).all(is_open) {
-            return Vec::new();
-        }
-        let restrict = |topic: &Arc<Topic>| {
-            let mut restricted = topic.definition.clone();
-            restricted.revision += 1;
-            Arc::make_mut(&mut restricted.given)
-                .insert("auth_policy".into(), AuthPolicy::Acl.as_str().into());
-            for operation in [Operation::Read, Operation::Write] {
-                let named = (self.source_chain(topic)).flat_map(|it| it.settings.list(operation));
-                let mut names = BTreeSet::from_iter(named.map(String::as_str).chain([ANY_USER]));
-                names.retain(|name| self.authorize(topic, operation, Some(*name)).is_ok());
-                Arc::make_mut(&mut restricted.given)
-                    .insert(list_name(operation).into(), Vec::from_iter(names).join(","));
-            }
-            restricted
-        };
-        let name: Arc<str> = source.name.as_str().into();
-        let served = self
-            .by_source
-            .range((name.clone(), TopicId(0))..=(name, TopicId(u64::MAX)));
-        served
-            .filter_map(|(_, id)| self.by_id.get(id))
-            .map(restrict)
-            .collect()
     }
 }
 
