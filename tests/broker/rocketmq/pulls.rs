@@ -547,3 +547,34 @@ fn every_node_serves_a_consumer_and_what_it_holds_survives_the_loss_of_any() {
         cluster.wait_settled();
     }
 }
+
+#[test]
+fn a_consumer_starts_again_in_a_topic_that_was_emptied_and_has_grown_past_its_offset() {
+    let (broker, mut client) = start(2);
+    assert_eq!(
+        outcome(&client.call(pull("t", 0, 0))),
+        (0, numbers(0..2), 2)
+    );
+    admin(&broker).truncate_topic("t").unwrap();
+    fill(&mut client, 5);
+
+    client.ok(commit(0, 2));
+    let commits = changed(pull("t", 0, 2), &[("sysFlag", &5), ("commitOffset", &2)]);
+    assert_eq!(outcome(&client.call(commits)), (OUT_OF_RANGE, vec![], 0));
+    assert_eq!(committed(&mut client, 0), None);
+    assert_eq!(
+        outcome(&client.call(pull("t", 0, 0))),
+        (0, numbers(0..5), 5)
+    );
+    client.ok(commit(0, 5));
+
+    // One that asks where its group is has a new offset.
+    admin(&broker).truncate_topic("t").unwrap();
+    fill(&mut client, 4);
+    Remoting::to(&broker).ok(commit(0, 3));
+    assert_eq!(committed(&mut client, 0), Some(3));
+    assert_eq!(
+        outcome(&client.call(pull("t", 0, 3))),
+        (0, numbers(3..4), 4)
+    );
+}

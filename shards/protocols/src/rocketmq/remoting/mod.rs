@@ -13,6 +13,7 @@ mod locks;
 mod lookups;
 mod members;
 mod offsets;
+mod origins;
 mod pop;
 mod progress;
 mod pulled;

@@ -12,6 +12,7 @@ use millrace_state::partitions::Extent;
 use millrace_wire::rocketmq::{Command, code};
 
 use super::call::Call;
+use super::state::State;
 use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::retry;
 
@@ -80,7 +81,14 @@ async fn settle(
         topic,
         partition,
     };
-    Ok(call.caller.send(SettleOffset { queue, commit }).await?)
+    let is_stale = call.session.state::<State>().origins.is_stale(queue)?;
+    let is_query = commit.is_none();
+    let commit = commit.filter(|_| !is_stale);
+    let settled = call.caller.send(SettleOffset { queue, commit }).await?;
+    if is_query {
+        call.session.state::<State>().origins.renew(queue)?;
+    }
+    Ok(settled)
 }
 
 pub(super) async fn commit(call: &Call) -> Result<Command, Refusal> {

@@ -97,16 +97,25 @@ pub(super) async fn pull(call: &Call) -> Result<Command, Refusal> {
     let Ok(from) = u64::try_from(from).map(Offset) else {
         return move_to(call, &topic, partition, None).await;
     };
+    let queue = GroupQueue {
+        group,
+        topic: &topic,
+        partition,
+    };
+    let is_stale = call.session.state::<State>().origins.is_stale(queue)?;
+    let commit = commit.filter(|_| !is_stale);
     let begin = BeginPull {
-        queue: GroupQueue {
-            group,
-            topic: &topic,
-            partition,
-        },
+        queue,
         offset: from,
         commit: commit.and_then(|it| u64::try_from(it).ok()).map(Offset),
     };
     let pulling = caller.send(begin).await?;
+    if is_stale && from > Offset::ZERO {
+        let moved = move_to(call, &topic, partition, None).await?;
+        call.session.state::<State>().origins.renew(queue)?;
+        return Ok(moved);
+    }
+    call.session.state::<State>().origins.renew(queue)?;
 
     let bytes_max = call
         .optional_number::<i64>("maxMsgBytes")?

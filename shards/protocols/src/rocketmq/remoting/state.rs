@@ -3,6 +3,7 @@
 use async_channel::{Receiver, Sender};
 use millrace_broker::api::ProducerGroup;
 
+use super::origins::Origins;
 use super::questions::Questions;
 
 /// Reached through `Session::state`.
@@ -16,5 +17,6 @@ pub(super) struct State {
     pub long_pulls: usize,
     /// Closes when its latest unlock, and all before that, have ended.
     pub unlocking: Option<Receiver<()>>,
+    pub origins: Origins,
     pub questions: Questions,
 }
