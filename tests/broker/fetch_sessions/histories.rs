@@ -98,7 +98,8 @@ fn run<R>(
 }
 
 fn seeds() -> impl Iterator<Item = u64> {
-    [1, 2, fastrand::u64(..)].into_iter()
+    // The second seeks back over records that a filter has just refused.
+    [1, 14_200_668_730_089_405_352, fastrand::u64(..)].into_iter()
 }
 
 #[test]

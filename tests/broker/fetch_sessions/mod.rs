@@ -257,9 +257,11 @@ impl WireReader {
         let parts = wire_parts(rest);
         for (partition, part) in &parts {
             let offset = self.offsets.get_mut(partition).expect("it was asked for");
-            *offset = part
-                .as_ref()
-                .map_or(*offset, |(range, _)| range.next_offset as i64);
+            let next = (part.as_ref()).map_or(*offset, |(range, _)| range.next_offset as i64);
+            // The broker may have passed what the filter refused, so a seek back must be named too.
+            if std::mem::replace(offset, next) != next {
+                self.sent.insert(*partition, -1);
+            }
         }
         Ok(parts)
     }
