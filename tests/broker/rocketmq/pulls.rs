@@ -474,7 +474,7 @@ fn a_lock_has_one_owner_through_a_kill_and_passes_on_with_its_last_commit() {
 fn an_unlock_does_not_free_a_lock_that_its_consumer_asked_for_after_it() {
     let (_broker, mut client) = start(1);
     assert_eq!(locked(&mut client, "a", &[0]), [0]);
-    for offset in 0..5 {
+    for offset in 0..100 {
         // Java waits for neither of these before it takes a queue back.
         client.start(commit(0, offset));
         let unlock = client.start(lock(42, "a", "t", &[0]));

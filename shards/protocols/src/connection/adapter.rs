@@ -70,8 +70,9 @@ pub enum PendingReply {
     Query(Task<Reply>),
     /// Like a query, but no later request starts before it is answered.
     Barrier(Task<Reply>),
-    /// Runs at once as a task of its own, and is sent as soon as it is ready. It neither waits for
-    /// other replies nor holds them up. A frame over 8 KiB keeps its budget until then.
+    /// Runs at once as a task of its own, and is sent as soon as it is ready. It begins after those
+    /// of earlier requests have begun, but neither waits for other replies nor holds them up. A frame
+    /// over 8 KiB keeps its budget until then.
     Unordered(Task<Reply>),
 }
 

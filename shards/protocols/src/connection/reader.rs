@@ -260,7 +260,7 @@ impl<'a> Reader<'a> {
                     let _held = &held;
                     session.control.timed(|| reply.as_mut().poll(cx))
                 });
-                self.session.send_queue.spawn(timed, permit);
+                self.session.send_queue.spawn(Box::pin(timed), permit);
             }
         }
     }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use futures_lite::future::or;
-use millrace_runtime::{Broadcast, Permit, Signal};
+use millrace_runtime::{Broadcast, Permit, Signal, Task};
 
 use super::reply::Reply;
 use super::resources::Resources;
@@ -69,8 +69,28 @@ pub(super) enum FrameKind {
     Push,
 }
 
+/// A reply that has not been polled, and what it holds until it is made.
+type Unstarted = (Task<Reply>, Option<Rc<Permit>>);
+
+/// A task's right to the oldest unstarted reply. Tasks do not run in the order of their spawning.
+struct Claim(Option<Rc<SendQueue>>);
+
+impl Claim {
+    fn take(&mut self) -> Option<Unstarted> {
+        self.0.take()?.unstarted.borrow_mut().pop_front()
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.take();
+    }
+}
+
 pub(super) struct SendQueue {
     resources: Rc<Resources>,
+    /// One for each [`Claim`].
+    unstarted: RefCell<VecDeque<Unstarted>>,
     /// The pipeline's weight bounds the replies here, and [`Pusher::push`] the rest.
     ready: RefCell<VecDeque<(Reply, FrameKind)>>,
     added: Signal,
@@ -86,6 +106,7 @@ impl SendQueue {
     pub fn new(resources: Rc<Resources>) -> Rc<Self> {
         Rc::new(Self {
             resources,
+            unstarted: RefCell::default(),
             ready: RefCell::default(),
             added: Signal::default(),
             pushed_frames: Cell::new(0),
@@ -107,12 +128,10 @@ impl SendQueue {
     }
 
     /// Makes a reply in a task of its own, so that a wake-up polls no other. `permit` is held
-    /// meanwhile.
-    pub fn spawn(
-        self: &Rc<Self>,
-        reply: impl Future<Output = Reply> + 'static,
-        permit: Option<Rc<Permit>>,
-    ) {
+    /// meanwhile. Replies begin in the order of these calls.
+    pub fn spawn(self: &Rc<Self>, reply: Task<Reply>, permit: Option<Rc<Permit>>) {
+        self.unstarted.borrow_mut().push_back((reply, permit));
+        let mut claim = Claim(Some(self.clone()));
         let queue = self.clone();
         self.resources.api.host().spawn(Box::pin(async move {
             let make = async {
@@ -120,10 +139,10 @@ impl SendQueue {
                 if budgets.has_too_many_replies() {
                     budgets.replies.reserve(0).await;
                 }
+                let (reply, _permit) = claim.take().expect("each task has one reply");
                 queue.add(reply.await, FrameKind::Reply);
             };
             or(queue.closed.wait(), make).await;
-            drop(permit);
         }));
     }
 
