@@ -60,6 +60,13 @@ def fetch_libraries(name: str) -> Path:
     return jars
 
 
+def compile_java(rig: Rig, libraries: str, name: str) -> list[str]:
+    """Compiles `java/NAME.java`, and gives the start of a command for it on the load's core."""
+    classes, source = f"{fetch_libraries(libraries)}/*", str(HERE / f"java/{name}.java")
+    run(rig.load_core, "javac", "-proc:none", "-cp", classes, "-d", str(rig.dir), source)
+    return ["taskset", "-c", str(rig.load_core), "java", "-cp", f"{classes}:{rig.dir}"]
+
+
 class Peer:
     """A running broker. Between its turns it is stopped, so that it takes nothing from others."""
 

@@ -8,7 +8,7 @@ import subprocess
 
 from suite.rig import PATIENCE_SECONDS, Report, Rig, UnmeasuredError
 
-from .brokers import HERE, Peer, fetch_libraries, run
+from .brokers import Peer, compile_java
 from .workloads import Workload
 
 
@@ -16,10 +16,8 @@ class JavaClient:
     """One JVM for every broker, so that it is warmed up once and is the same for all."""
 
     def __init__(self, rig: Rig) -> None:
-        classes, self.log = f"{fetch_libraries('kafka')}/*", rig.dir / "java-client.txt"
-        source = str(HERE / "java/EndToEnd.java")
-        run(rig.load_core, "javac", "-proc:none", "-cp", classes, "-d", str(rig.dir), source)
-        command = ["taskset", "-c", str(rig.load_core), "java", "-cp", f"{classes}:{rig.dir}"]
+        self.log = rig.dir / "java-client.txt"
+        command = compile_java(rig, "kafka", "EndToEnd")
         # On one core, the optimizing compiler's time slices would be most of the figure.
         command += ["-Xms512m", "-XX:TieredStopAtLevel=1"]
         command += ["-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "EndToEnd"]

@@ -14,7 +14,7 @@ from statistics import median
 
 from suite.rig import Report, Rig, Row, UnmeasuredError, column, times
 
-from .brokers import HERE, Millrace, Peer, fetch_libraries, run
+from .brokers import Millrace, Peer, compile_java
 from .lone_send import SIZE, lone_send
 from .rocketmq import RocketMQ
 
@@ -67,10 +67,8 @@ class RemotingClient:
     """One JVM for both brokers, so that it is warmed up once and is the same for both."""
 
     def __init__(self, rig: Rig) -> None:
-        classes, self.log = f"{fetch_libraries('rocketmq-client')}/*", rig.dir / "client.txt"
-        source = str(HERE / "java/RemotingLoad.java")
-        run(rig.load_core, "javac", "-proc:none", "-cp", classes, "-d", str(rig.dir), source)
-        command = ["taskset", "-c", str(rig.load_core), "java", "-cp", f"{classes}:{rig.dir}"]
+        self.log = rig.dir / "client.txt"
+        command = compile_java(rig, "rocketmq-client", "RemotingLoad")
         command += ["-Xms1g", "-Xmx1g", f"-Duser.home={rig.dir}", "RemotingLoad"]
         with self.log.open("w") as log:
             pipe = subprocess.PIPE
