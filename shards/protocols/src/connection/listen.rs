@@ -112,8 +112,9 @@ async fn accept_with<P: Protocol>(
             Ok((stream, peer)) => {
                 if rustix::net::sockopt::set_tcp_nodelay(&stream, true).is_ok() {
                     let mut client = ClientInfo::new(peer, Transport::Plain, listener.clone());
-                    if let Ok(Ok(local)) =
-                        rustix::net::getsockname(&stream).map(SocketAddr::try_from)
+                    if listener.protocol == ClientProtocol::RocketMq
+                        && let Ok(Ok(local)) =
+                            rustix::net::getsockname(&stream).map(SocketAddr::try_from)
                     {
                         client.local_address = local.ip();
                     }

@@ -66,7 +66,7 @@ impl ClientInfo {
 pub struct Session {
     pub caller: Caller,
     pub peer: SocketAddr,
-    /// The address of this host that the client reached.
+    /// The address of this host that the client reached. It is looked up only for remoting.
     pub local_address: IpAddr,
     /// The one that it came in by, which decides the addresses that it is told.
     pub listener: Arc<Listener>,
