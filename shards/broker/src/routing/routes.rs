@@ -151,11 +151,18 @@ impl Routes {
         self.cluster_status.status(node).is_some()
     }
 
-    /// The live members that are neither drained nor leaving.
-    pub fn serving(&self) -> impl Iterator<Item = NodeId> {
+    /// The live members that are neither drained nor leaving, as clients of `listener` reach them.
+    /// If there is none, it is this node.
+    pub fn serving<'a>(&'a self, listener: &'a Listener) -> Vec<(NodeId, &'a Address)> {
         let cluster = self.catalog.cluster();
         let members = cluster.nodes.keys().copied();
-        members.filter(|node| cluster.is_active(*node) && self.is_live(*node))
+        let active = members.filter(|node| cluster.is_active(*node) && self.is_live(*node));
+        let reachable = |node| Some((node, self.address(node, listener)?));
+        let mut nodes = Vec::from_iter(active.filter_map(reachable));
+        if nodes.is_empty() {
+            nodes.push((self.own, &listener.address));
+        }
+        nodes
     }
 
     pub fn leader(&self, group: LaneId) -> Option<&NodeInfo> {

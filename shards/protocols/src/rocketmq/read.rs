@@ -1,13 +1,28 @@
-//! Reading one record by its offset.
+//! Reading one queue: its offsets, and one record by its offset.
 
 use millrace_broker::api::{
-    Caller, Conversion, Converted, Fetch, FetchConverted, FetchFrom, FetchOptions, Page, Read,
-    TopicHandle, steps,
+    Caller, Conversion, Converted, Describe, Fetch, FetchConverted, FetchFrom, FetchOptions,
+    ListOffsets, Page, Read, Routing, TopicHandle, steps,
 };
 use millrace_model::Offset;
 use millrace_model::batch::Record;
 use millrace_runtime::Permit;
 use millrace_state::Error;
+use millrace_state::partitions::Extent;
+
+pub async fn extent(
+    caller: &Caller,
+    topic: &TopicHandle<Describe>,
+    partition: i64,
+) -> Result<Extent, Error> {
+    topic.partition(partition)?;
+    let list = ListOffsets {
+        topic,
+        partitions: partition..partition + 1,
+        routing: Routing::Forward,
+    };
+    Ok(caller.send(list).await?[0])
+}
 
 /// What `make` gives for the committed record at `offset`, if there is one, and memory for as much
 /// as that record has.

@@ -7,8 +7,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use millrace_broker::api::{
-    Caller, ListOffsets, Lock, LockAction, Mode, NewBatch, PublishCopy, Publishing, Read, Routing,
-    TopicHandle, steps,
+    Caller, Lock, LockAction, Mode, NewBatch, PublishCopy, Publishing, Read, TopicHandle, steps,
 };
 use millrace_model::PartitionId;
 use millrace_model::batch::{BatchBuilder, Record};
@@ -23,10 +22,12 @@ use super::inflate::{Compression, inflate};
 use super::message::{Message, Stamp};
 use super::names::client_name;
 use super::position::Position;
-use super::read::read_one;
+use super::read::{extent, read_one};
 use super::refusal::Refusal;
 use super::topics;
 
+/// Begins the name of a retry topic, as clients have it.
+pub const TOPIC_PREFIX: &str = "%RETRY%";
 /// RocketMQ's default, for a client that names none.
 pub const RECONSUME_TIMES_MAX: i32 = 16;
 /// The delay level of a first retry: 10 s.
@@ -37,7 +38,7 @@ const INSPECTED_QUEUES_MAX: usize = 1024;
 /// The group whose retry topic clients call `topic`.
 pub fn group_of(topic: &str) -> Option<&str> {
     topic
-        .strip_prefix("%RETRY%")
+        .strip_prefix(TOPIC_PREFIX)
         .filter(|group| !group.is_empty())
 }
 
@@ -140,12 +141,7 @@ pub async fn send_back(caller: &Caller, asked: SendBack<'_>) -> Result<(), Refus
     let missing = || Refusal::new(code::ERROR, "there is no message at this position");
     let (source, partition) = asked.position.resolve::<Read>(caller)?;
     let partition = i64::from(partition);
-    let list = ListOffsets {
-        topic: &source.to_describe(),
-        partitions: partition..partition + 1,
-        routing: Routing::Forward,
-    };
-    let end = caller.send(list).await?[0].end;
+    let end = extent(caller, &source.to_describe(), partition).await?.end;
     let offset = asked.position.offset_before(end).ok_or_else(missing)?;
     let topic = client_name(&source.name).ok_or_else(missing)?;
     let copy = async |record: &Record<'_>| {

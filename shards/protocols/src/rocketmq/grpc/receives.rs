@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millrace_broker::api::{Pop, Read, steps};
+use millrace_broker::api::{Pop, Read, YOUNG_PARTITION_MS, steps};
 use millrace_model::queue::QueueStart;
 use millrace_model::topic::fnv1a_64;
 use millrace_runtime::pace;
@@ -28,9 +28,6 @@ const DEADLINE_MARGIN: Duration = Duration::from_millis(500);
 /// A push consumer's lease, between renewals. Its messages wait this long at most if it dies.
 const RENEWED_MS: u32 = 30_000;
 const RENEWED_MS_MIN: u32 = 1000;
-/// RocketMQ starts a new group at the end of a queue, unless all of the queue is recent. So a consumer that
-/// starts a little after its producer misses nothing.
-const RECENT_MS: i64 = 3_600_000;
 /// About what a message gains as it is delivered.
 const ADDED_BYTES: usize = 384;
 
@@ -70,7 +67,7 @@ pub(super) async fn receive(
         group,
         filter: filters::parse(kind, &expression.expression)?,
         subscribed_ms: client.subscribed_ms(call.client_id(), group, &topic.name, &expression),
-        start: QueueStart::Time(host.wall_ms() - RECENT_MS),
+        start: QueueStart::Time(host.wall_ms() - YOUNG_PARTITION_MS),
         needs_order: false,
         count,
         invisible_ms,

@@ -55,19 +55,14 @@ async fn queues(call: &Call, topic: &Option<Resource>) -> Result<Vec<MessageQueu
     let routes = call.caller.send(DescribeCluster).await?;
     topics::find_or_create::<Describe>(&call.caller, topic_name(topic)?, None).await?;
     let listener = &call.client.session().listener;
-    let queue = |node, address| MessageQueue {
+    let queue = |(node, address)| MessageQueue {
         topic: topic.clone(),
         id: 0,
         permission: Permission::ReadWrite.into(),
         broker: Some(broker(node, address)),
         accept_message_types: MESSAGE_TYPES.map(i32::from).into(),
     };
-    let reachable = |node| Some(queue(node, routes.address(node, listener)?));
-    let mut queues = Vec::from_iter(routes.serving().filter_map(reachable));
-    if queues.is_empty() {
-        queues.push(queue(routes.own(), &listener.address));
-    }
-    Ok(queues)
+    Ok(routes.serving(listener).into_iter().map(queue).collect())
 }
 
 fn broker(node: NodeId, address: &cluster::Address) -> Broker {

@@ -9,9 +9,8 @@ use super::call::Call;
 use super::members;
 use crate::rocketmq::names::BROKER;
 use crate::rocketmq::refusal::Refusal;
-use crate::rocketmq::topics;
+use crate::rocketmq::{retry, topics};
 
-const RETRY_PREFIX: &str = "%RETRY%";
 /// What a queue takes as a value and as text, beside its topic's name.
 const ASSIGNMENT_BYTES: usize = 128;
 
@@ -54,7 +53,7 @@ pub(super) async fn query(call: &Call) -> Result<Command, Refusal> {
     let query: Query = call.json()?;
     let (group, is_retry) = (
         &*query.consumer_group,
-        query.topic.starts_with(RETRY_PREFIX),
+        query.topic.starts_with(retry::TOPIC_PREFIX),
     );
     let settings = call.caller.send(GetRocketMqGroup { group }).await?;
     let (count, is_pulled) = match topics::find::<Describe>(&call.caller, &query.topic) {
@@ -99,7 +98,7 @@ pub(super) async fn query(call: &Call) -> Result<Command, Refusal> {
 /// 401.
 pub(super) async fn set_mode(call: &Call) -> Result<Command, Refusal> {
     let request: SetMode = call.json()?;
-    if request.topic.starts_with(RETRY_PREFIX) {
+    if request.topic.starts_with(retry::TOPIC_PREFIX) {
         let remark = "a retry topic is always pulled";
         return Err(Refusal::new(code::NO_PERMISSION, remark));
     }

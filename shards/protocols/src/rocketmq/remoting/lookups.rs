@@ -1,6 +1,6 @@
 //! Finding messages by position, or by a key.
 
-use millrace_broker::api::{DescribeCluster, ListOffsets, Read, Routing, TopicHandle, steps};
+use millrace_broker::api::{DescribeCluster, Read, TopicHandle, steps};
 use millrace_model::Offset;
 use millrace_model::batch::Record;
 use millrace_runtime::{Permit, pace};
@@ -12,7 +12,7 @@ use super::routes::brokers;
 use crate::rocketmq::message::{Message, Queue};
 use crate::rocketmq::names::client_name;
 use crate::rocketmq::position::{Position, store_host};
-use crate::rocketmq::read::read_one;
+use crate::rocketmq::read::{extent, read_one};
 use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::search::{Field, Query, search};
 
@@ -69,12 +69,9 @@ pub(super) async fn by_position(call: &Call) -> Result<Command, Refusal> {
             "a delayed or half message can be found only by its unique key, once delivered";
         return Err(Refusal::new(code::ERROR, remark));
     }
-    let list = ListOffsets {
-        topic: &topic.to_describe(),
-        partitions: i64::from(queue)..i64::from(queue) + 1,
-        routing: Routing::Forward,
-    };
-    let end = call.caller.send(list).await?[0].end;
+    let end = extent(&call.caller, &topic.to_describe(), queue.into())
+        .await?
+        .end;
     let offset = position.offset_before(end).ok_or_else(missing)?;
     let (body, permit) = (read(call, &topic, queue, offset).await?).ok_or_else(missing)?;
     permit.resize(body.capacity());

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use millrace_broker::api::{
-    Describe, FindOffsets, FoundOffset, GroupQueue, Isolation, ListOffsets, Mode, OffsetQuery,
-    PartitionHandle, Read, Routing, SettleOffset, TopicHandle, YOUNG_PARTITION_MS,
+    Describe, FindOffsets, FoundOffset, GroupQueue, Isolation, Mode, OffsetQuery, PartitionHandle,
+    Read, SettleOffset, TopicHandle, YOUNG_PARTITION_MS,
 };
 use millrace_model::Offset;
 use millrace_state::Error;
-use millrace_state::partitions::Extent;
 use millrace_wire::rocketmq::{Command, code};
 
 use super::call::Call;
 use super::state::State;
+use crate::rocketmq::read::extent;
 use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::retry;
 
@@ -40,20 +40,6 @@ fn queue<M: Mode>(call: &Call) -> Result<Option<(TopicHandle<M>, i64)>, Refusal>
 
 fn found(offset: Offset) -> Command {
     Command::success().with("offset", offset)
-}
-
-pub(super) async fn extent(
-    call: &Call,
-    topic: &TopicHandle<Describe>,
-    partition: i64,
-) -> Result<Extent, Error> {
-    topic.partition(partition)?;
-    let list = ListOffsets {
-        topic,
-        partitions: partition..partition + 1,
-        routing: Routing::Forward,
-    };
-    Ok(call.caller.send(list).await?[0])
 }
 
 /// The first committed record at or after `time_ms`.
@@ -133,7 +119,7 @@ async fn start_of_group(call: &Call) -> Result<Option<Offset>, Refusal> {
         return Ok(committed);
     }
     let topic = topic.to_describe();
-    let start = extent(call, &topic, partition).await?.start;
+    let start = extent(&call.caller, &topic, partition).await?.start;
     if retry::group_of(call.text("topic")?) == Some(call.text("consumerGroup")?) {
         return Ok(Some(start));
     }
@@ -150,14 +136,14 @@ async fn start_of_group(call: &Call) -> Result<Option<Offset>, Refusal> {
 
 pub(super) async fn earliest(call: &Call) -> Result<Command, Refusal> {
     Ok(found(match queue(call)? {
-        Some((topic, partition)) => extent(call, &topic, partition).await?.start,
+        Some((topic, partition)) => extent(&call.caller, &topic, partition).await?.start,
         None => Offset::ZERO,
     }))
 }
 
 pub(super) async fn end(call: &Call) -> Result<Command, Refusal> {
     Ok(found(match queue(call)? {
-        Some((topic, partition)) => extent(call, &topic, partition).await?.stable_end(),
+        Some((topic, partition)) => extent(&call.caller, &topic, partition).await?.stable_end(),
         None => Offset::ZERO,
     }))
 }
@@ -173,7 +159,7 @@ pub(super) async fn at_time(call: &Call) -> Result<Command, Refusal> {
         return Ok(found(Offset::ZERO));
     };
     // The end is read first, so that a message which comes meanwhile is not passed over.
-    let extent = extent(call, &topic, partition).await?;
+    let extent = extent(&call.caller, &topic, partition).await?;
     let first = first_since(call, &topic, partition, time_ms).await?;
     let offset = first.map_or(extent.stable_end(), |first| first.offset).0;
     let offset = Offset(offset.saturating_sub(is_upper.into()));

@@ -10,10 +10,11 @@ use millrace_broker::api::{Pop, Read, SettleAction, ShortReceipt, TopicHandle, s
 use millrace_model::Offset;
 use millrace_model::queue::QueueStart;
 use millrace_state::Error;
-use millrace_wire::rocketmq::{Command, FRAME_BYTES_MAX, code, property};
+use millrace_wire::rocketmq::{Command, code, property};
 
 use super::call::Call;
 use super::members;
+use super::pulled::BODY_BYTES_MAX;
 use super::retry_limit::{self, Verdict};
 use crate::rocketmq::message::Queue;
 use crate::rocketmq::names::BROKER;
@@ -21,8 +22,6 @@ use crate::rocketmq::position::store_host;
 use crate::rocketmq::queues::{self, Receive, Received};
 use crate::rocketmq::refusal::Refusal;
 
-/// The rest of a frame is for its header.
-const BODY_BYTES_MAX: usize = FRAME_BYTES_MAX - 1024;
 /// The `initMode` that starts a new group at the earliest message.
 const FROM_EARLIEST: i32 = 0;
 

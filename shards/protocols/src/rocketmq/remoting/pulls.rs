@@ -15,12 +15,13 @@ use millrace_wire::rocketmq::{Command, code};
 
 use super::call::Call;
 use super::members;
-use super::offsets::{extent, unmade_queue};
+use super::offsets::unmade_queue;
 use super::pulled::{BODY_BYTES_MAX, Pulled, Wanted};
 use super::state::State;
 use crate::connection::Session;
 use crate::rocketmq::message::Queue;
 use crate::rocketmq::position::store_host;
+use crate::rocketmq::read::extent;
 use crate::rocketmq::refusal::Refusal;
 use crate::rocketmq::retry;
 
@@ -158,7 +159,7 @@ async fn move_to(
     partition: i64,
     offset: Option<Offset>,
 ) -> Result<Command, Refusal> {
-    let extent = extent(call, &topic.to_describe(), partition).await?;
+    let extent = extent(&call.caller, &topic.to_describe(), partition).await?;
     let (next, readable) = (
         offset.unwrap_or(extent.start),
         extent.start..extent.stable_end(),

@@ -39,11 +39,7 @@ impl Broker<'_> {
 
 /// The nodes as this client is told of them, with [`BROKER`] first.
 pub(super) fn brokers<'a>(routes: &'a Routes, session: &'a Session) -> Vec<Broker<'a>> {
-    let address = |node| Some((node, routes.address(node, &session.listener)?));
-    let mut nodes = Vec::from_iter(routes.serving().filter_map(address));
-    if nodes.is_empty() {
-        nodes.push((routes.own(), &session.listener.address));
-    }
+    let mut nodes = routes.serving(&session.listener);
     // All nodes choose alike, and the loss of one moves only its own clients.
     let client = match session.peer.ip().to_canonical() {
         IpAddr::V4(address) => address.to_bits().into(),
